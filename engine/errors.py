@@ -1,0 +1,21 @@
+"""Everything the engine raises on purpose."""
+
+
+class EngineError(Exception):
+    """A failure whose message is meant for the user."""
+
+
+class ModelError(EngineError):
+    """The model cannot be found, read or run as asked."""
+
+
+class RequestError(EngineError, ValueError):
+    """The request is refused before any compute."""
+
+
+class TooLongError(RequestError):
+    """A prompt does not fit in the model's context."""
+
+
+class NumericalError(EngineError, ArithmeticError):
+    """The model produced a logit that is not finite."""
