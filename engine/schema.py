@@ -1,0 +1,245 @@
+"""The System One wire contract: requests, answers and their limits."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    StrictStr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from engine.errors import RequestError
+
+MAX_OPTIONS = 255
+MAX_LEVELS = 10
+MAX_DEPTH = 64
+MAX_QUESTIONS = 1024
+MAX_REPORTED_ERRORS = 10
+
+Text = str | dict[str, Any] | list[Any]
+
+
+class InvalidRequest(RequestError):
+    """The request breaks the contract.
+
+    `details` has one `{"loc", "msg", "type"}` per fault; `loc` is the path from the request's root.
+    """
+
+    def __init__(self, details: list[dict[str, Any]]) -> None:
+        super().__init__(details)
+        self.details = details
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{'.'.join(map(str, fault['loc'])) or 'request'}: {fault['msg']}" for fault in self.details
+        )
+
+
+def _unicode(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise PydanticCustomError("string_unicode", "Text has a lone surrogate") from None
+    return text
+
+
+def _json(value: object, depth: int = 0) -> Any:
+    """A checked copy in plain dicts and lists, which the caller's later edits cannot reach."""
+    if isinstance(value, str):
+        return _unicode(value)
+    if value is None:
+        return None
+    if isinstance(value, int | float):
+        if not abs(value) <= sys.float_info.max:
+            raise PydanticCustomError("finite_number", "Numbers should be finite")
+        return value
+    if depth == MAX_DEPTH:
+        raise PydanticCustomError("too_deep", f"JSON should be nested at most {MAX_DEPTH} levels deep")
+    if isinstance(value, list | tuple):
+        return [_json(item, depth + 1) for item in value]
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise PydanticCustomError("string_type", "Object keys should be strings")
+        return {_unicode(key): _json(item, depth + 1) for key, item in value.items()}
+    raise PydanticCustomError("json_type", f"A value of type {type(value).__name__} is not JSON")
+
+
+def _text(value: object) -> Text:
+    if value is None or isinstance(value, int | float):
+        raise PydanticCustomError("text_type", "Input should be a string, an object or an array")
+    return _json(value)
+
+
+def _description(value: object) -> Text:
+    # LangChain's client sends bare numbers, and the official SDK refuses them in a score's legend.
+    return json.dumps(_json(value)) if isinstance(value, int | float) else _text(value)
+
+
+_Name = Annotated[StrictStr, AfterValidator(_unicode)]
+_Description = Annotated[Text, PlainValidator(_description, json_schema_input_type=Text)]
+
+
+class _Question(BaseModel):
+    # A misspelt field would otherwise be dropped, and a different question answered.
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    instructions: _Description | None = None
+
+
+class Noul(_Question):
+    """A yes/no question. `criteria` may describe the `true` side, the `false` side or both."""
+
+    type: Literal["noul"] = "noul"
+    criteria: Mapping[Literal["true", "false"], _Description | None] | None = None
+
+    @model_validator(mode="after")
+    def _asks_something(self) -> Self:
+        if self.instructions is None and all(side is None for side in (self.criteria or {}).values()):
+            raise PydanticCustomError("missing", "A noul needs instructions or a described side in criteria")
+        return self
+
+
+class Choice(_Question):
+    """A pick among named options. `criteria` maps each name to a description or `None`."""
+
+    type: Literal["choice"] = "choice"
+    criteria: Mapping[_Name, _Description | None] = Field(min_length=1, max_length=MAX_OPTIONS)
+
+
+class Score(_Question):
+    """A rating. `criteria` describes the levels, lowest first."""
+
+    type: Literal["score"] = "score"
+    criteria: Sequence[_Description] = Field(min_length=1, max_length=MAX_LEVELS)
+
+
+Question = Noul | Choice | Score
+
+
+def _question_fields(value: object) -> object:
+    if isinstance(value, _Question):
+        return value
+    if isinstance(value, BaseModel):  # another client's class, such as the official SDK's
+        value = dict(value)
+    if not isinstance(value, Mapping):
+        raise PydanticCustomError("dict_type", "A question should be an object")
+    kind = value.get("type")
+    if kind == "box":
+        raise PydanticCustomError("unsupported", "Type 'box' needs an image, and this engine reads only text")
+    if kind not in ("noul", "choice", "score"):
+        raise PydanticCustomError("question_type", "'type' should be 'noul', 'choice' or 'score'")
+    return value
+
+
+class Request(BaseModel):
+    """A state and the questions to ask about it, by id."""
+
+    model_config = ConfigDict(frozen=True)
+
+    state: Annotated[Text, PlainValidator(_text, json_schema_input_type=Text)]
+    questions: Mapping[
+        Annotated[StrictStr, Field(min_length=1)],
+        Annotated[Question, Field(discriminator="type"), BeforeValidator(_question_fields)],
+    ] = Field(min_length=1, max_length=MAX_QUESTIONS)
+    model: _Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_images(cls, value: object) -> object:
+        if isinstance(value, Mapping) and value.get("assets"):
+            raise PydanticCustomError("unsupported", "'assets' holds images, and this engine reads only text")
+        return value
+
+
+def parse_request(value: object) -> Request:
+    """Check a request whose questions are this module's classes, the official SDK's or wire dicts."""
+    if isinstance(value, Request):
+        return value
+    try:
+        return Request.model_validate(value)
+    except ValidationError as error:
+        faults = error.errors(include_url=False, include_input=False)[:MAX_REPORTED_ERRORS]
+        raise InvalidRequest([_detail(fault) for fault in faults]) from None
+
+
+def _detail(fault: ErrorDetails) -> dict[str, Any]:
+    loc = list(fault["loc"])
+    if len(loc) > 2 and loc[2] != "[key]":
+        del loc[2]  # pydantic puts the question's type in the path
+    return {"loc": loc, "msg": fault["msg"], "type": fault["type"]}
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class NoulAnswer(_Reply):
+    """`noul` is the probability of yes."""
+
+    type: Literal["noul"] = "noul"
+    noul: float
+
+
+class ChoiceAnswer(_Reply):
+    """`choice` is the most likely option."""
+
+    type: Literal["choice"] = "choice"
+    choice: str
+    confidence: float
+    probabilities: dict[str, float]
+
+
+class ScoreAnswer(_Reply):
+    """`score` is the expected level, from 0. Levels are integers here and strings on the wire."""
+
+    type: Literal["score"] = "score"
+    score: float
+    confidence: float
+    legend: dict[int, Text]
+    probabilities: dict[int, float]
+
+
+Answer = NoulAnswer | ChoiceAnswer | ScoreAnswer
+_AnswerT = TypeVar("_AnswerT", bound=Answer)
+
+
+class Usage(_Reply):
+    """`input_tokens` counts the request's distinct tokens; `x_cached_tokens` of them came from the cache."""
+
+    input_tokens: int
+    output_tokens: int = 0
+    x_cached_tokens: int = 0
+
+
+class Response(_Reply):
+    """One answer per question id. `model_dump(mode="json")` is the wire response."""
+
+    model: str
+    usage: Usage
+    answers: dict[str, Annotated[Answer, Field(discriminator="type")]]
+
+    @property
+    def nouls(self) -> dict[str, NoulAnswer]:
+        return self._only(NoulAnswer)
+
+    @property
+    def choices(self) -> dict[str, ChoiceAnswer]:
+        return self._only(ChoiceAnswer)
+
+    @property
+    def scores(self) -> dict[str, ScoreAnswer]:
+        return self._only(ScoreAnswer)
+
+    def _only(self, kind: type[_AnswerT]) -> dict[str, _AnswerT]:
+        return {name: answer for name, answer in self.answers.items() if isinstance(answer, kind)}
