@@ -1,0 +1,1 @@
+"""The System One HTTP API over an Engine."""

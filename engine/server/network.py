@@ -1,0 +1,45 @@
+"""The listening socket and the HTTP server on it."""
+
+import ipaddress
+import os
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from engine.server.access import KEYS_VARIABLE, SettingError
+
+
+def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
+    """Claim the address without listening, so that a bad one fails before a model has loaded."""
+    try:
+        # asyncio turns off Nagle's algorithm, worth 40 ms a reply, only if the socket names its protocol.
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+    except (OSError, UnicodeError) as error:
+        raise SettingError(f"--host {host!r} is not an address or a known name") from error
+    # IPv4 first: a name such as localhost has both kinds, and every client can reach that one.
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
+        raise SettingError(
+            f"other machines could reach --host {host}: set {KEYS_VARIABLE} or --api-keys-file, "
+            "or pass --no-auth to let anyone in"
+        )
+    listener = socket.socket(family, kind, protocol)
+    # On Windows this option would let another process take the port.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+    try:
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise SettingError(f"cannot listen on --host {host} --port {port}: {error.strerror}") from error
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+
+
+def http_server(app: ASGIApp) -> uvicorn.Server:
+    # No access log: a URL is the caller's text, and logging it costs as much as routing it.
+    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
