@@ -1,0 +1,73 @@
+"""Probabilities, scores and confidences, by the System One formulas.
+
+The arithmetic is on Python floats: most questions have a few options, and one numpy call costs more
+than such a softmax.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from engine.errors import NumericalError
+from engine.schema import Answer, Choice, ChoiceAnswer, NoulAnswer, Question, Score, ScoreAnswer
+
+
+def read_answers(questions: Mapping[str, Question], logits: Sequence[np.ndarray]) -> dict[str, Answer]:
+    """`logits[i]` is `[options]` for question `i`, in option order; a noul's is (yes, no)."""
+    answers: dict[str, Answer] = {}
+    for (name, question), row in zip(questions.items(), logits, strict=True):
+        values = row.tolist()
+        if not math.isfinite(sum(values)):
+            raise NumericalError(
+                f"The model gave a logit that is not finite for question {name!r}. "
+                "If it runs in float16, use bfloat16 or float32."
+            )
+        answers[name] = _answer(question, _softmax(values))
+    return answers
+
+
+def _softmax(logits: list[float]) -> list[float]:
+    top = max(logits)
+    weights = [math.exp(logit - top) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def _answer(question: Question, probabilities: list[float]) -> Answer:
+    if question.type == "noul":
+        yes, _ = probabilities
+        return NoulAnswer(noul=yes)
+    if question.type == "choice":
+        return _choice(question, probabilities)
+    return _score(question, probabilities)
+
+
+def _choice(question: Choice, probabilities: list[float]) -> ChoiceAnswer:
+    n, top = len(probabilities), max(probabilities)
+    options = list(question.criteria)
+    return ChoiceAnswer(
+        choice=options[probabilities.index(top)],
+        confidence=_clamp((n * top - 1) / (n - 1)) if n > 1 else 1.0,
+        probabilities=dict(zip(options, probabilities, strict=True)),
+    )
+
+
+def _score(question: Score, probabilities: list[float]) -> ScoreAnswer:
+    n, mode = len(probabilities), probabilities.index(max(probabilities))
+    by_level = dict(zip(range(len(question.criteria)), probabilities, strict=True))
+    score = spread = 0.0
+    for level, probability in by_level.items():
+        score += probability * level
+        spread += probability * abs(level - mode)
+    flat_spread = (n * n // 4) / n  # the mean of |level - (n - 1) / 2|
+    return ScoreAnswer(
+        score=_clamp(score, n - 1),
+        confidence=_clamp(1 - spread / flat_spread) if n > 1 else 1.0,
+        legend=dict(enumerate(question.criteria)),
+        probabilities=by_level,
+    )
+
+
+def _clamp(value: float, most: float = 1.0) -> float:
+    return min(max(value, 0.0), most)
