@@ -1,0 +1,81 @@
+"""Users' text to token ids, none of them a control token."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+from engine.prompt.seams import split
+
+# Goes before each piece and is then dropped, so that SentencePiece does not take the piece for the start
+# of a text and add a space.
+ANCHOR = "a"
+MEMO_BYTES = 16 << 20
+# Real text takes fewer bytes a token than this. Longer text is counted in windows before it is tokenised.
+SUSPECT_BYTES_PER_TOKEN = 8
+WINDOW_CHARS = 8192
+WINDOW_SLACK_TOKENS = 8  # more than a cut at an arbitrary place adds
+
+
+class TextEncoder:
+    """Tokenises text that starts at a seam. Safe from many threads.
+
+    Recent pieces are remembered, because questions repeat and conversations grow.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, control_tokens: Sequence[str]) -> None:
+        # Without the added tokens. `split_special_tokens` would still match those not flagged as special.
+        self._plain = Tokenizer(tokenizer.model)
+        self._plain.normalizer = tokenizer.normalizer
+        self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        self._anchor_length = len(self._plain.encode(ANCHOR))
+        # A Unigram or word-level model can also match a control token from its own vocabulary.
+        self._spellings = {
+            control: [token.id for character in text for token in tokenizer.model.tokenize(character)]
+            for text in control_tokens
+            if (control := tokenizer.model.token_to_id(text)) is not None
+        }
+        self._memo: dict[str, list[int]] = {}
+        self._memo_bytes = 0
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """A new list of ids per text."""
+        split_texts = [split(text) for text in texts]
+        known = self._look_up([piece for pieces in split_texts for piece in pieces])
+        encoded = []
+        for pieces in split_texts:
+            ids: list[int] = []
+            for piece in pieces:
+                ids += known[piece]
+            encoded.append(ids)
+        return encoded
+
+    def far_exceeds(self, text: str, limit: int) -> bool:
+        """Whether huge text is sure to be over `limit` tokens. Reads only as much as it takes to know."""
+        if len(text.encode()) <= SUSPECT_BYTES_PER_TOKEN * limit:
+            return False
+        count = 0
+        for start in range(0, len(text), WINDOW_CHARS):
+            count += len(self._tokenize([text[start : start + WINDOW_CHARS]])[0]) - WINDOW_SLACK_TOKENS
+            if count > limit:
+                return True
+        return False
+
+    def _look_up(self, pieces: list[str]) -> dict[str, list[int]]:
+        memo = self._memo  # only ever added to; another thread may swap in a fresh one
+        if new := list({piece for piece in pieces if piece not in memo}):
+            # One call: it lets go of the GIL and spreads the pieces over the cores.
+            for piece, ids in zip(new, self._tokenize(new), strict=True):
+                memo[piece] = ids
+                self._memo_bytes += 160 + len(piece) + 40 * len(ids)  # as Python objects
+            if self._memo_bytes > MEMO_BYTES:
+                self._memo, self._memo_bytes = {}, 0
+        return memo
+
+    def _tokenize(self, pieces: list[str]) -> list[list[int]]:
+        encodings = self._plain.encode_batch_fast([ANCHOR + piece for piece in pieces])
+        return [self._spell_out(encoding.ids[self._anchor_length :]) for encoding in encodings]
+
+    def _spell_out(self, ids: list[int]) -> list[int]:
+        if self._spellings.keys().isdisjoint(ids):
+            return ids
+        return [part for token in ids for part in self._spellings.get(token, [token])]

@@ -1,0 +1,100 @@
+"""A request as one shared prefix and a suffix per question."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from jinja2 import TemplateError
+
+from engine.errors import ModelError, RequestError, TooLongError
+from engine.prompt import wording
+from engine.prompt.encoder import TextEncoder
+from engine.prompt.template import Template, control_tokens
+from engine.schema import Question, Request
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """Question `i` is answered by the logits of `labels[i]` after `prefix + suffixes[i]`."""
+
+    prefix: list[int]
+    suffixes: list[list[int]]
+    labels: list[list[int]]
+    marks: list[int]  # rising lengths of `prefix` that a later request is likely to share and then leave
+
+
+class Prompter:
+    """Writes prompts for one model. Safe from many threads."""
+
+    def __init__(self, tokenizer: "TokenizersBackend", context: int) -> None:
+        self.context = context
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._template = Template.of(tokenizer)
+        self._encoder = TextEncoder(self._tokenizer, control_tokens(tokenizer))
+
+    @classmethod
+    def load(cls, folder: Path, context: int) -> Self:
+        """Use the tokenizer and chat template in `folder`, for prompts of at most `context` tokens."""
+        from transformers import AutoTokenizer, TokenizersBackend  # slow, and it imports torch
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        except Exception as error:  # tokenizers raises the bare class for a damaged file
+            raise ModelError(f"Cannot read the tokenizer in {folder}: {error}") from error
+        if not isinstance(tokenizer, TokenizersBackend):
+            raise ModelError(f"The tokenizer in {folder} is not supported: it has no tokenizer.json form.")
+        try:
+            return cls(tokenizer, context)
+        except TemplateError as error:
+            raise ModelError(f"Cannot use the chat template in {folder}: {error}") from error
+
+    def encode(self, request: Request) -> Prompt:
+        """Raises TooLongError when the prefix and any one suffix exceed the context."""
+        sections = wording.state_sections(request.state)
+        self._refuse_if_huge("".join(sections), "The state")
+        parts: list[str] = []
+        labels = []
+        for name, question in request.questions.items():
+            stem, options, label_ids = self._write(name, question)
+            parts += stem, options
+            labels.append(label_ids)
+
+        encoded = self._encoder.encode(sections + parts)
+        prefix, ends = list(self._template.head), []
+        for ids in encoded[: len(sections)]:
+            prefix += ids
+            ends.append(len(prefix))
+        suffixes = []
+        for index, name in enumerate(request.questions):
+            at = len(sections) + 2 * index
+            suffix = encoded[at] + encoded[at + 1] + self._template.tail
+            if (length := len(prefix) + len(suffix)) > self.context:
+                raise TooLongError(
+                    f"The state and question {name!r} take {length:,} tokens ({len(prefix):,} + "
+                    f"{len(suffix):,}), and the model's context is {self.context:,}."
+                )
+            suffixes.append(suffix)
+        return Prompt(prefix, suffixes, labels, marks=ends[:-1])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text the model reads, control tokens included."""
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def _write(self, name: str, question: Question) -> tuple[str, str, list[int]]:
+        template, options = self._template, wording.options(question)
+        if len(options) > len(template.labels):
+            raise RequestError(
+                f"Question {name!r} has {len(options)} options, and this model's vocabulary has one-token "
+                f"labels for only {len(template.labels)}."
+            )
+        stem, listing = wording.question_parts(question.instructions, options, template.labels)
+        self._refuse_if_huge(stem + listing, f"Question {name!r}")
+        return stem, listing + template.closing, template.label_ids[: len(options)]
+
+    def _refuse_if_huge(self, text: str, what: str) -> None:
+        if self._encoder.far_exceeds(text, self.context):
+            raise TooLongError(f"{what} alone takes more than the model's context, {self.context:,} tokens.")

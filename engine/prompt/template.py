@@ -1,0 +1,117 @@
+"""The constant tokens around a request, from the model's chat template."""
+
+from dataclasses import dataclass
+from itertools import product
+from string import ascii_lowercase as LOWER
+from string import ascii_uppercase as UPPER
+from typing import TYPE_CHECKING, Self
+
+from jinja2 import TemplateError
+
+from engine.errors import ModelError
+from engine.prompt.encoder import ANCHOR
+from engine.prompt.wording import CUE, EVIDENCE, SYSTEM
+from engine.schema import MAX_OPTIONS
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+_SLOT = "\ue000request\ue000"
+_LABELS = [
+    "".join(letters)
+    for alphabets in [(UPPER,), (UPPER, UPPER), (LOWER,), (UPPER, LOWER), (LOWER, LOWER)]
+    for letters in product(*alphabets)
+]
+
+
+@dataclass(frozen=True)
+class Template:
+    """A prompt is `head`, the state, one question, `closing`, `tail`, and then comes a label."""
+
+    head: list[int]
+    closing: str  # plain text before the first control token, which can fuse with the last option
+    tail: list[int]
+    labels: list[str]
+    label_ids: list[int]
+
+    @classmethod
+    def of(cls, tokenizer: "TokenizersBackend") -> Self:
+        before, after = _around_request(tokenizer)
+        # A byte-level vocabulary has no token for " A"; there the label starts a line.
+        ending, labels = max(
+            (after + CUE, _labels(tokenizer, after + CUE, " ")),
+            (after + CUE + "\n", _labels(tokenizer, after + CUE + "\n", "")),
+            key=lambda candidate: len(candidate[1]),
+        )
+        if len(labels) < 2:
+            raise ModelError("The tokenizer has no single tokens for the option letters A and B.")
+        controls = [ending.index(token) for token in control_tokens(tokenizer) if token in ending]
+        closing = ending[: min(controls, default=len(ending))]
+        tail = _encode(tokenizer, ending[len(closing) :])
+        return cls(_head(tokenizer, before), closing, tail, list(labels.values()), list(labels))
+
+
+def control_tokens(tokenizer: "TokenizersBackend") -> list[str]:
+    """Added tokens other than the unknown token and plain words or runs of white space."""
+    return [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        if (token.special or token.content.startswith(("<", "["))) and token.content != tokenizer.unk_token
+    ]
+
+
+def _around_request(tokenizer: "TokenizersBackend") -> tuple[str, str]:
+    user = EVIDENCE + _SLOT
+    folded = f"{SYSTEM}\n\n{user}"
+    if tokenizer.chat_template is None:
+        chat = folded + "\n"
+    else:
+        try:
+            chat = _chat(tokenizer, system=SYSTEM, user=user)
+        except TemplateError:
+            chat = ""
+        if SYSTEM not in chat:  # some templates refuse a system turn, and some drop it
+            chat = _chat(tokenizer, user=folded)
+    before, *rest = chat.split(_SLOT)
+    if len(rest) != 1 or not before.endswith(EVIDENCE):
+        raise ModelError("The chat template does not write the user's message once and unchanged.")
+    after = rest[0]
+    if after.rfind("<think>") > after.rfind("</think>"):
+        raise ModelError(
+            "The chat template leaves <think> open with thinking off, so the next token is not an answer. "
+            "Use a checkpoint that can answer without thinking."
+        )
+    return before, after
+
+
+def _chat(tokenizer: "TokenizersBackend", **turns: str) -> str:
+    messages = [{"role": role, "content": content} for role, content in turns.items()]
+    return str(
+        tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+    )
+
+
+def _head(tokenizer: "TokenizersBackend", text: str) -> list[int]:
+    """With one BOS when the tokenizer, the template or both ask for it."""
+    ids, bos = _encode(tokenizer, text), tokenizer.bos_token_id
+    adds_bos = tokenizer.encode(ANCHOR)[:1] == [bos]
+    return [bos, *ids] if adds_bos and ids[:1] != [bos] else ids
+
+
+def _labels(tokenizer: "TokenizersBackend", ending: str, gap: str) -> dict[int, str]:
+    """By token id, the labels that add exactly one token to `ending` and change none of its own."""
+    context = _encode(tokenizer, ANCHOR + ending)
+    found: dict[int, str] = {}
+    for label in _LABELS:
+        ids = _encode(tokenizer, ANCHOR + ending + gap + label)
+        if ids and ids[:-1] == context and ids[-1] != tokenizer.unk_token_id:
+            found.setdefault(ids[-1], label)
+        if len(found) == MAX_OPTIONS:
+            break
+    return found
+
+
+def _encode(tokenizer: "TokenizersBackend", text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False)

@@ -1,0 +1,86 @@
+"""The words of the prompt. Every string made here starts and ends at a seam."""
+
+import json
+from collections.abc import Sequence
+from itertools import islice, pairwise
+
+from engine.prompt.seams import last_seam
+from engine.schema import Question, Text
+
+# Raise it with any change to the prompt's tokens: a calibration holds only for the prompt it was fitted on.
+PROMPT_VERSION = 1
+
+SYSTEM = "Judge the evidence by the criterion. Reply with the letter of the best option."
+EVIDENCE = "# Evidence"
+CRITERION = "\n\n# Criterion"
+DEFAULT_INSTRUCTIONS = "Which option fits the evidence best?"
+CUE = "Answer:"
+
+# A cache may keep a whole recurrent state at each mark, so there are few.
+LARGE_FIELD_CHARS = 512
+MAX_FIELD_MARKS = 3
+MAX_FIELDS_SEARCHED = 32
+
+_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+
+
+def state_sections(state: Text) -> list[str]:
+    """The text from EVIDENCE to the first question, cut where a later request is likely to diverge."""
+    body = _written(state)
+    text = f"\n{body}{CRITERION}"
+    ends = [*_large_field_ends(state), _open_length(body)]
+    cuts = {0, *(last_seam(text, 1 + end) for end in ends), len(text)}
+    return [text[start:end] for start, end in pairwise(sorted(cuts))]
+
+
+def _large_field_ends(state: Text) -> list[int]:
+    """Offsets in the state's JSON. Of a list only the first item counts: a chat's system message."""
+    if isinstance(state, str):
+        return []
+    fields: Sequence[Text] = (
+        [{key: value} for key, value in islice(state.items(), MAX_FIELDS_SEARCHED)]
+        if isinstance(state, dict)
+        else [state[:1]]
+    )
+    ends, start = [], 0
+    for field in map(_json, fields):
+        if len(field) >= LARGE_FIELD_CHARS:
+            ends.append(start + _open_length(field))
+        start += len(field)  # its two brackets are as long as the ", " between fields
+    return ends[:MAX_FIELD_MARKS]
+
+
+def _open_length(text: str) -> int:
+    """The length without closing brackets: the part that stays when a list or an object grows."""
+    return len(text.rstrip("]}"))
+
+
+def options(question: Question) -> list[str]:
+    """What each label stands for, in the order of the answer's probabilities."""
+    if question.type == "noul":
+        sides = question.criteria or {}
+        return [_described("yes", sides.get("true")), _described("no", sides.get("false"))]
+    if question.type == "choice":
+        return [_described(_name(key), description) for key, description in question.criteria.items()]
+    return [_written(level) for level in question.criteria]
+
+
+def question_parts(instructions: Text | None, options: list[str], labels: Sequence[str]) -> tuple[str, str]:
+    """The text after CRITERION in two parts, because many questions share the second."""
+    lines = [f"{label}. {option}" for label, option in zip(labels, options, strict=False)]
+    first_label, space, rest = "\n".join(lines).partition(" ")
+    return f"\n{_written(instructions or DEFAULT_INSTRUCTIONS)}\n{first_label}", space + rest
+
+
+def _described(name: str, description: Text | None) -> str:
+    return f"{name}: {_written(description)}" if description else name
+
+
+def _name(key: str) -> str:
+    """Quoted when, written bare, it could pass for another key, or for a key and its description."""
+    is_bare = key and key == key.strip() and key.isprintable() and ": " not in key and key[0] != '"'
+    return key if is_bare else _json(key)
+
+
+def _written(text: Text) -> str:
+    return text if isinstance(text, str) else _json(text)
