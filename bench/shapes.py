@@ -1,0 +1,79 @@
+"""Real model shapes with random weights, which time the same as trained ones and need no download."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+
+def _dense(
+    family: str, layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, head_dim: int, **more: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "tie_word_embeddings": True,
+        "max_position_embeddings": 40960,
+        "vocab_size": 49152 if family == "llama" else 151936,
+    } | more
+
+
+def _hybrid(
+    layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, value_heads: int, *, tied: bool = True
+) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    return _dense("qwen3_5_text", layers, hidden, mlp, heads, kv_heads, 256) | {
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "rope_parameters": rope | {"mrope_section": [11, 11, 10], "mrope_interleaved": True},
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 262144,
+        "vocab_size": 248320,
+    }
+
+
+SHAPES = {
+    "SmolLM2-135M": _dense("llama", 30, 576, 1536, 9, 3, 64),
+    "SmolLM2-360M": _dense("llama", 32, 960, 2560, 15, 5, 64),
+    "SmolLM2-1.7B": _dense("llama", 24, 2048, 8192, 32, 32, 64),
+    "Qwen2.5-1.5B": _dense("qwen2", 28, 1536, 8960, 12, 2, 128),
+    "Qwen3-0.6B": _dense("qwen3", 28, 1024, 3072, 16, 8, 128),
+    "Qwen3-4B": _dense("qwen3", 36, 2560, 9728, 32, 8, 128),
+    "Qwen3.5-0.8B": _hybrid(24, 1024, 3584, 8, 2, 16),
+    "Qwen3.5-2B": _hybrid(24, 2048, 6144, 8, 2, 16),
+    "Qwen3.5-4B": _hybrid(32, 2560, 9216, 16, 4, 32),
+    "Qwen3.5-9B": _hybrid(32, 4096, 12288, 16, 4, 32, tied=False),
+    "Qwen3.8-27B": _hybrid(64, 5120, 17408, 24, 4, 48, tied=False),
+}
+
+
+def shape_config(name: str, **changes: Any) -> PreTrainedConfig:
+    return AutoConfig.for_model(**SHAPES[name] | changes)
+
+
+@torch.no_grad()
+def random_model(config: PreTrainedConfig, device: torch.device | str, dtype: torch.dtype) -> PreTrainedModel:
+    """A transformers model whose output depends on its norms, positions and recurrent state.
+
+    The default initialisation forgets the state within a token or two, which would hide a broken fork.
+    """
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.uniform_(0.001, 0.05).log_()
+        elif "conv1d" in name:
+            weight.normal_(std=0.5)
+        elif weight.ndim == 1:
+            weight.add_(torch.randn_like(weight), alpha=0.2)
+        else:
+            weight.normal_(std=weight.shape[-1] ** -0.5)
+    return model.eval()

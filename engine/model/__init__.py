@@ -1,0 +1,1 @@
+"""Checkpoints and the one decoder that runs them."""

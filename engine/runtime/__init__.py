@@ -1,0 +1,1 @@
+"""From prompts to passes, and from passes to logits."""

@@ -1,0 +1,96 @@
+"""CUDA graphs of the forward pass, one per size bucket.
+
+A short pass is bound by kernel launches, and a graph removes them. The tree's shape lives in tables on
+the device, so one graph serves every tree that fits its bucket.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.model.decoder import Decoder
+from engine.runtime.plan import TOKENS_PER_RUN, Pass
+from engine_kernels.layout import Capacity, Layout, Run, tabulate
+
+Forward = Callable[[], Tensor]
+
+_SLOTS = 6  # recurrent states read from or kept for other passes, and the empty one
+_PAST_BYTES = 1 << 30
+_SPARE_RUNS = 16
+
+
+def bucket_sizes(budget: int) -> list[int]:
+    """Row counts up to the budget, in steps of 16 or of at most 1/32 of the size."""
+    sizes = [16]
+    while sizes[-1] < budget:
+        sizes.append(sizes[-1] + max(16, 1 << sizes[-1].bit_length() >> 6))
+    return sizes
+
+
+class Recorder:
+    """Captures graphs that share one memory pool: each result lasts until the next replay of any."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, forward: Forward) -> Forward:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            forward()  # loads whatever kernels this size is the first to use
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = forward()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    capacity: Capacity
+    tables: Tensor
+    replay: Forward
+
+
+class Graphs:
+    @torch.inference_mode()
+    def __init__(self, decoder: Decoder, token_budget: int, record: Callable[[Forward], Forward]) -> None:
+        sizes = bucket_sizes(token_budget)
+        token_bytes = max(decoder.new_kv(1).nbytes, 1)
+        self._past = decoder.new_kv(min(decoder.config.context, _PAST_BYTES // token_bytes))
+        self.memory = decoder.new_memory([self._past], decoder.new_kv(sizes[-1]), _SLOTS)
+        self._buckets: list[_Bucket] = []
+        for rows in reversed(sizes):  # the largest sizes the pool, and the rest fit inside it
+            capacity = Capacity(rows, rows // TOKENS_PER_RUN + _SPARE_RUNS)
+            tables = torch.from_numpy(tabulate([Run(0, 1)], [0], [0], capacity)).to(decoder.device)
+            forward = partial(decoder.forward, Layout.over(tables, capacity, runs=()), self.memory)
+            self._buckets.insert(0, _Bucket(capacity, tables, record(forward)))
+
+    def fits(self, step: Pass) -> bool:
+        return (
+            step.slots <= _SLOTS
+            and len(step.runs) <= self._buckets[-1].capacity.runs
+            and sum(part.shape[1] for part in step.past) <= self._past.shape[1]
+        )
+
+    def replay(self, step: Pass) -> Tensor:
+        """Like `Decoder.forward` over `self.memory`, without waiting for the device."""
+        rows = max(len(step.tokens), (len(step.runs) - _SPARE_RUNS) * TOKENS_PER_RUN)
+        bucket = self._buckets[bisect_left(self._buckets, rows, key=lambda bucket: bucket.capacity.rows)]
+        for run, part in zip(step.runs, step.past, strict=False):
+            self._past[:, run.start : run.stop] = part
+        tables = torch.from_numpy(tabulate(step.runs, step.tokens, step.answers, bucket.capacity))
+        bucket.tables.copy_(tables.pin_memory() if bucket.tables.is_cuda else tables, non_blocking=True)
+        return bucket.replay()

@@ -1,0 +1,33 @@
+"""The decoder's operators over a packed token tree.
+
+Each module here holds one operator in plain torch: it runs on any device and is the reference for the
+fast versions in `cpu` and `cuda`. Shapes use T for rows, H for heads and D for the head size.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from engine_kernels.attention import attend
+from engine_kernels.convolution import convolve
+from engine_kernels.delta import delta_rule
+from engine_kernels.matmul import linear, swiglu
+from engine_kernels.norm import add_norm, gated_norm
+from engine_kernels.rope import rotate
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One implementation of every operator; the defaults are the portable ones."""
+
+    name: str = "portable"
+    pack: Callable[[Tensor], Tensor] = Tensor.contiguous
+    linear: Callable[..., Tensor] = linear
+    swiglu: Callable[..., Tensor] = swiglu
+    add_norm: Callable[..., Tensor] = add_norm
+    gated_norm: Callable[..., Tensor] = gated_norm
+    rotate: Callable[..., Tensor] = rotate
+    attend: Callable[..., Tensor] = attend
+    convolve: Callable[..., Tensor] = convolve
+    delta_rule: Callable[..., Tensor] = delta_rule

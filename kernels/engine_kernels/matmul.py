@@ -1,0 +1,19 @@
+"""Linear layers."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [T, in] times weight [out, in], as `Kernels.pack` returned it."""
+    return F.linear(x, weight, bias)
+
+
+def swiglu(x: Tensor, weight: Tensor) -> Tensor:
+    """The first half of a gated MLP; weight [2 * out, in] stacks the gate on the up projection."""
+    return activate(linear(x, weight))
+
+
+def activate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)

@@ -1,0 +1,26 @@
+"""From the attention projection to queries, keys and values."""
+
+import torch
+from torch import Tensor
+
+from engine_kernels.norm import rms_norm
+
+
+def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor) -> Tensor:
+    """Normalise and rotate the query and key heads; write keys and values to kv, and return the queries.
+
+    qkv: [T, H + 2 * Hkv, D]
+    cos, sin: fp32 [T, R / 2], for the first R of the D dimensions
+    norm: fp32 [H + Hkv, D], for models that normalise each head
+    kv: [T, 2 * Hkv, D], keys first
+    """
+    kv_heads, half = kv.shape[1] // 2, cos.shape[1]
+    x = qkv[:, :-kv_heads].float()
+    if norm is not None:
+        x = rms_norm(x, norm, eps)
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    cos, sin = cos[:, None], sin[:, None]
+    x = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
+    kv[:, :kv_heads] = x[:, -kv_heads:]
+    kv[:, kv_heads:] = qkv[:, -kv_heads:]
+    return x[:, :-kv_heads]
