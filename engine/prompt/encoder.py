@@ -10,6 +10,7 @@ from engine.prompt.seams import split
 # of a text and add a space.
 ANCHOR = "a"
 MEMO_BYTES = 16 << 20
+PARALLEL_CHARS = 2048
 # Real text takes fewer bytes a token than this. Longer text is counted in windows before it is tokenised.
 SUSPECT_BYTES_PER_TOKEN = 8
 WINDOW_CHARS = 8192
@@ -63,7 +64,6 @@ class TextEncoder:
     def _look_up(self, pieces: list[str]) -> dict[str, list[int]]:
         memo = self._memo  # only ever added to; another thread may swap in a fresh one
         if new := list({piece for piece in pieces if piece not in memo}):
-            # One call: it lets go of the GIL and spreads the pieces over the cores.
             for piece, ids in zip(new, self._tokenize(new), strict=True):
                 memo[piece] = ids
                 self._memo_bytes += 160 + len(piece) + 40 * len(ids)  # as Python objects
@@ -72,8 +72,14 @@ class TextEncoder:
         return memo
 
     def _tokenize(self, pieces: list[str]) -> list[list[int]]:
-        encodings = self._plain.encode_batch_fast([ANCHOR + piece for piece in pieces])
-        return [self._spell_out(encoding.ids[self._anchor_length :]) for encoding in encodings]
+        texts = [ANCHOR + piece for piece in pieces]
+        # A batch of one runs on this thread; a larger one wakes the tokenizer's thread pool.
+        batches = [texts] if sum(map(len, texts)) >= PARALLEL_CHARS else [[text] for text in texts]
+        return [
+            self._spell_out(encoding.ids[self._anchor_length :])
+            for batch in batches
+            for encoding in self._plain.encode_batch_fast(batch)
+        ]
 
     def _spell_out(self, ids: list[int]) -> list[int]:
         if self._spellings.keys().isdisjoint(ids):
