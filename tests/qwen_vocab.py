@@ -58,7 +58,7 @@ def _ranks_file(cache: Path) -> Path:
         return Path(installed.locate_file(RANKS))
     target = cache / "package"
     if not (target / RANKS).exists():
-        install = ["install", "--quiet", "--no-deps", "--target", str(target), "qwen-agent==0.0.34"]
+        install = ["install", "--quiet", "--upgrade", "--no-deps", "--target", target, "qwen-agent==0.0.34"]
         subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     return target / RANKS
 
