@@ -7,6 +7,8 @@ from engine.schema import MAX_DEPTH, InvalidRequest, Request, parse_request
 
 
 def decode_request(data: bytes) -> Request:
+    if not data or data.isspace():
+        raise _invalid("json_invalid", "Input is empty; it should be a JSON object")
     try:
         value = json.loads(data, object_pairs_hook=unique_keys)
     except InvalidRequest:
