@@ -1,0 +1,287 @@
+"""The command line, through `main` and as a process."""
+
+import io
+import json
+import os
+import re
+import signal
+import socket
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from subprocess import PIPE, Popen
+from typing import NamedTuple
+
+import httpx2
+import pytest
+from conftest import SMOL
+
+from engine import Choice, Engine, ModelError, Noul, Score
+from engine.cli import main
+from engine.cli.flags import request_from_flags
+from engine.core import load_prompter
+from engine.schema import parse_request
+from engine.server.access import KEYS_VARIABLE, read_keys
+
+REQUEST = {
+    "state": "Water is pooling in the café",
+    "questions": {
+        "leak": {"type": "noul", "instructions": "Is something leaking?"},
+        "trade": {"type": "choice", "instructions": "Who?", "criteria": {"pipes": "Taps", "roof": None}},
+        "harm": {"type": "score", "instructions": "How wet?", "criteria": ["dry", "damp", "flooded"]},
+    },
+}
+FLAGS = [
+    *("--state", REQUEST["state"]),
+    *("--noul", "leak=Is something leaking?"),
+    *("--choice", "trade=Who?|pipes:Taps,roof"),
+    *("--score", "harm=How wet?|dry,damp,flooded"),
+]
+TEXT = json.dumps(REQUEST, indent=2, ensure_ascii=False)
+NO_MODEL = "reached the model"
+
+
+class Result(NamedTuple):
+    failed: bool
+    out: str
+    err: str
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    for name in (KEYS_VARIABLE, "FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def forkscore(monkeypatch, capsys):
+    def run(*args, stdin=b"", terminal=False):
+        monkeypatch.setattr(sys, "argv", ["forkscore", *args])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        for stream in (sys.stdin, sys.stdout):
+            monkeypatch.setattr(stream, "isatty", lambda: terminal)
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        code = stopped.value.code
+        out, err = capsys.readouterr()
+        return Result(bool(code), out, err + (code if isinstance(code, str) else ""))
+
+    return run
+
+
+@pytest.fixture
+def loads(monkeypatch, smol):
+    """Lend the shared engine to commands, and record what they asked to load."""
+    calls = []
+
+    def load(model, **options):
+        calls.append({"model": model, **options})
+        return nullcontext(smol)
+
+    monkeypatch.setattr(Engine, "load", load)
+    return calls
+
+
+@pytest.fixture
+def no_model(monkeypatch):
+    def load(*_, **__):
+        raise ModelError(NO_MODEL)
+
+    monkeypatch.setattr(Engine, "load", load)
+
+
+def process(*args):
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return Popen([sys.executable, *args], env=env, stdout=PIPE, stderr=PIPE, text=True)
+
+
+def test_flags_stdin_and_file_give_the_engines_wire_response(forkscore, loads, smol):
+    Path("request.json").write_text(TEXT, encoding="utf-8")
+    results = [
+        forkscore("ask", *FLAGS),
+        forkscore("ask", stdin=TEXT.encode()),
+        forkscore("ask", "-", stdin=TEXT.encode()),
+        forkscore("ask", "request.json", "--json", terminal=True),
+    ]
+    expected = smol.system_one(**REQUEST)
+    for result in results:
+        reply = type(expected).model_validate_json(result.out)
+        assert (result.failed, result.err, reply.model) == (False, "", smol.name)
+        assert reply.usage.input_tokens == expected.usage.input_tokens
+        assert reply.nouls["leak"].noul == pytest.approx(expected.nouls["leak"].noul, abs=1e-3)
+
+
+def test_ask_passes_its_options_on_and_skips_the_warm_up(forkscore, loads):
+    forkscore("ask", *FLAGS, "--model", "m", "--device", "cpu", "--dtype", "float32", "--token-budget", "64")
+    assert loads == [{"model": "m", "device": "cpu", "dtype": "float32", "token_budget": 64, "tune": False}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_show_prompt_is_exact_however_the_file_was_saved(forkscore, no_model, encoding):
+    Path("request.json").write_text(TEXT, encoding=encoding, newline="\r\n")
+    result = forkscore("ask", "request.json", "--show-prompt", "--model", SMOL)
+    prompter = load_prompter(SMOL)
+    prompt = prompter.encode(parse_request(REQUEST))
+    shown = re.split(r"\n?==> \w+: .* <==\n", result.out.removesuffix("\n"))[1:]
+    assert shown == [prompter.decode([*prompt.prefix, *suffix]) for suffix in prompt.suffixes]
+
+
+def test_flags_keep_separators_that_belong_to_the_text():
+    request = request_from_flags(
+        "",
+        nouls=[r"pipe=Is a=b | c, or C:\dir?"],
+        choices=[r"when=Is ls | wc safe? | 9\:00: early\, at 9:00 , A, a"],
+        scores=[r"size=How big?|1\,000: small,a\|b"],
+    )
+    assert request.questions == {
+        "pipe": Noul(instructions=r"Is a=b | c, or C:\dir?"),
+        "when": Choice(
+            instructions="Is ls | wc safe?", criteria={"9:00": "early, at 9:00", "A": None, "a": None}
+        ),
+        "size": Score(instructions="How big?", criteria=["1,000: small", "a|b"]),
+    }
+
+
+def test_a_terminal_gets_a_bar_for_each_probability(forkscore, loads, smol):
+    shown = re.sub(r"\x1b\[[\d;]*m", "", forkscore("ask", *FLAGS, terminal=True).out)
+    reply = smol.system_one(**REQUEST)
+    percents = {label: float(value) for label, value in re.findall(r"(\w+) +([\d.]+)%", shown)}
+    expected = {
+        "yes": reply.nouls["leak"].noul,
+        "no": 1 - reply.nouls["leak"].noul,
+        **reply.choices["trade"].probabilities,
+        **dict(zip(["dry", "damp", "flooded"], reply.scores["harm"].probabilities.values(), strict=True)),
+    }
+    assert percents == pytest.approx({label: 100 * p for label, p in expected.items()}, abs=0.2)
+    assert "━━━━━" in shown
+
+
+@pytest.mark.parametrize("mode", [[], ["--json"], ["--show-prompt"]])
+def test_users_text_stays_text_on_a_terminal(forkscore, loads, mode):
+    text = "[/red]:smile:\x1b[2J\x9b\u202e"
+    questions = {
+        text: {"type": "choice", "instructions": text, "criteria": {text: None, "b": None}},
+        "s": {"type": "score", "criteria": [text, {"k": text}]},
+    }
+    stdin = json.dumps({"state": text, "questions": questions}).encode()
+    result = forkscore("ask", "-", "--model", SMOL, *mode, stdin=stdin, terminal=True)
+    assert result.out.count("[/red]:smile:") >= 4
+    assert not re.search("\x1b\\[2J|\x9b|\u202e", result.out)
+    if mode == ["--json"]:
+        assert json.loads(result.out)["answers"][text]["probabilities"].keys() == {text, "b"}
+
+
+@pytest.mark.parametrize(
+    ("args", "stdin", "cause"),
+    [
+        (["--state", "s", "--noul", "a=x", "--score", "a=y|1,2"], b"", "'a' appears twice"),
+        (["--state", "s", "--choice", "a=x|k:one, k:two"], b"", "'k' appears twice"),
+        (["--state", "s", "--noul", "Is it wet?"], b"", "id=question"),
+        (["--state", "s", "--choice", "a=Who?"], b"", "id=question|key"),
+        (["--state", "s", "--score", "a=How?|low,,high"], b"", "id=question|low"),
+        (["--state", "s", "--score", "a=How?|" + ",".join("abcdefghijk")], b"", "at most 10"),
+        (["--state", "s"], b"", "--noul"),
+        (["--noul", "a=x"], b"", "--state"),
+        (["request.json", *FLAGS], b"", "not both"),
+        (["absent.json"], b"", "absent.json"),
+        ([], b"\n", "empty"),
+        ([], b'{\n"state": "s",}', "line 2"),
+        ([], TEXT.encode("cp1252"), "UTF-8"),
+        ([], TEXT.replace('"trade"', '"leak"').encode(), "'leak' appears twice"),
+        ([], b'{"state": ' + b"[" * 600 + b"]" * 600 + b"}", "64 levels"),
+        ([], rb'{"state": "s", "questions": {"\u001b[2J": 1}}', r"questions.\u001b[2J"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_one_line_before_the_model_loads(forkscore, no_model, args, stdin, cause):
+    result = forkscore("ask", *args, stdin=stdin)
+    assert (result.failed, result.out, result.err.count("\n")) == (True, "", 0)
+    assert cause in result.err
+
+
+def test_ask_alone_on_a_terminal_does_not_wait_for_input(forkscore, no_model):
+    assert "nothing to ask" in forkscore("ask", terminal=True).err
+
+
+@pytest.mark.parametrize(
+    ("args", "keys", "outcome"),
+    [
+        ([], None, NO_MODEL),
+        (["--host", "0.0.0.0"], None, "--no-auth"),
+        (["--host", "0"], None, "--no-auth"),
+        (["--host", "0.0.0.0", "--no-auth"], None, NO_MODEL),
+        (["--host", "0.0.0.0"], "secret", NO_MODEL),
+        (["--no-auth"], "secret", "contradicts"),
+        (["--host", "a..b"], None, "--host"),
+        (["--allow-host", "http://scorer"], None, "--allow-host"),
+        (["--port", "65536"], None, "--port"),
+        (["--token-budget", "0"], None, "--token-budget"),
+        (["--api-keys-file", "absent.txt"], None, "absent.txt"),
+        ([], " , ", "holds no API key"),
+        ([], "secret secret", "no spaces"),
+    ],
+)
+def test_serve_checks_its_settings_before_the_model_loads(
+    forkscore, no_model, monkeypatch, args, keys, outcome
+):
+    if keys is not None:
+        monkeypatch.setenv(KEYS_VARIABLE, keys)
+    result = forkscore("serve", "--port", "0", *args)
+    assert result.failed
+    assert outcome in result.err
+    assert "secret" not in result.err
+
+
+def test_serve_names_a_port_that_is_taken(forkscore, no_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert f"--port {port}" in forkscore("serve", "--port", port).err
+
+
+def test_keys_come_from_the_environment_and_a_file(monkeypatch):
+    monkeypatch.setenv(KEYS_VARIABLE, "a, b")
+    Path("keys").write_text("c\n\n# retired\n d \n", encoding="utf-8-sig", newline="\r\n")
+    assert read_keys(Path("keys")) == ("a", "b", "c", "d")
+
+
+def test_help_imports_nothing_heavy():
+    out, err = process("-X", "importtime", "-m", "engine", "serve", "--help").communicate()
+    imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
+    assert "--port" in out
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "numpy", "fastapi", "uvicorn", "rich"}
+
+
+def test_a_model_that_cannot_be_had_is_a_short_error(tmp_path):
+    ask = process("-m", "engine", "ask", *FLAGS, "--model", str(tmp_path))
+    out, err = ask.communicate()
+    assert (ask.returncode, out) == (1, "")
+    assert "--model" in err
+    assert "Traceback" not in err
+
+
+def test_engine_warnings_reach_stderr():
+    script = (
+        "import atexit, logging, engine.cli;"
+        "atexit.register(logging.getLogger('engine.model').warning, 'slow path');"
+        "engine.cli.main()"
+    )
+    assert process("-c", script, "--help").communicate()[1] == "WARNING: slow path\n"
+
+
+def test_serve_answers_with_its_key_and_stops_quietly(monkeypatch):
+    monkeypatch.setenv(KEYS_VARIABLE, "secret")
+    with process("-m", "engine", "serve", "--model", SMOL, "--device", "cpu", "--port", "0") as server:
+        try:
+            url = next(line.split()[-1] for line in server.stderr if line.startswith("Serving"))
+            assert url.startswith("http://127.0.0.1:")
+            with httpx2.Client(base_url=url, timeout=120, trust_env=False) as client:
+                assert client.get("/health").status_code == 200
+                assert client.post("/v1/systemone", json=REQUEST).status_code == 403
+                reply = client.post("/v1/systemone", json=REQUEST, headers={"authorization": "Bearer secret"})
+        finally:
+            server.send_signal(signal.SIGTERM)
+        assert server.stderr.read() + server.stdout.read() == ""
+    assert reply.json()["answers"].keys() == REQUEST["questions"].keys()
