@@ -4,7 +4,6 @@ A short pass is bound by kernel launches, and a graph removes them. The tree's s
 the device, so one graph serves every tree that fits its bucket.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +12,14 @@ import torch
 from torch import Tensor
 
 from engine.model.decoder import Decoder
-from engine.runtime.plan import TOKENS_PER_RUN, Pass
+from engine.runtime.plan import Pass, max_branches
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
 
 Forward = Callable[[], Tensor]
 
 _SLOTS = 6  # recurrent states read from or kept for other passes, and the empty one
 _PAST_BYTES = 1 << 30
-_SPARE_RUNS = 16
+_PAST_RUNS = 16
 
 
 def bucket_sizes(budget: int) -> list[int]:
@@ -73,7 +72,7 @@ class Graphs:
         self.memory = decoder.new_memory([self._past], decoder.new_kv(sizes[-1]), _SLOTS)
         self._buckets: list[_Bucket] = []
         for rows in reversed(sizes):  # the largest sizes the pool, and the rest fit inside it
-            capacity = Capacity(rows, rows // TOKENS_PER_RUN + _SPARE_RUNS)
+            capacity = Capacity(rows, max_branches(rows) + _PAST_RUNS)
             tables = torch.from_numpy(tabulate([Run(0, 1)], [0], [0], capacity)).to(decoder.device)
             forward = partial(decoder.forward, Layout.over(tables, capacity, runs=()), self.memory)
             self._buckets.insert(0, _Bucket(capacity, tables, record(forward)))
@@ -87,8 +86,8 @@ class Graphs:
 
     def replay(self, step: Pass) -> Tensor:
         """Like `Decoder.forward` over `self.memory`, without waiting for the device."""
-        rows = max(len(step.tokens), (len(step.runs) - _SPARE_RUNS) * TOKENS_PER_RUN)
-        bucket = self._buckets[bisect_left(self._buckets, rows, key=lambda bucket: bucket.capacity.rows)]
+        rows, runs = len(step.tokens), len(step.runs)
+        bucket = next(b for b in self._buckets if b.capacity.rows >= rows and b.capacity.runs >= runs)
         for run, part in zip(step.runs, step.past, strict=False):
             self._past[:, run.start : run.stop] = part
         tables = torch.from_numpy(tabulate(step.runs, step.tokens, step.answers, bucket.capacity))

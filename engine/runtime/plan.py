@@ -9,9 +9,6 @@ from torch import Tensor
 from engine.runtime.tree import Node, TokenTree
 from engine_kernels.layout import MAX_FORKS, Run
 
-TOKENS_PER_RUN = 16
-"""A pass holds at most one run for this many tokens of its budget."""
-
 _STATE_COST = 8  # a recurrent state at a fork takes about as long as computing this many tokens
 
 
@@ -48,6 +45,11 @@ class Pass:
     slots: int = 1
 
 
+def max_branches(budget: int) -> int:
+    """The most branches in a pass of `budget` tokens: room for any tree of real questions."""
+    return budget // 16 + 8
+
+
 def plan(tree: TokenTree, budget: int, *, recurrent: bool) -> Iterator[Pass]:
     """Passes of at most `budget` tokens. Run each, saving what it keeps, before asking for the next."""
     queue = _flatten(tree, _STATE_COST if recurrent else 1)
@@ -55,7 +57,7 @@ def plan(tree: TokenTree, budget: int, *, recurrent: bool) -> Iterator[Pass]:
     while queue:
         passes = -(-left // budget)
         share = -(-left // passes)  # even shares, because a small last pass would waste the device
-        taken = _take(queue, share, max(budget // TOKENS_PER_RUN, 1), MAX_FORKS if recurrent else budget)
+        taken = _take(queue, share, max_branches(budget), MAX_FORKS if recurrent else budget)
         left -= sum(len(branch.tokens) for branch in taken)
         needed = queue[0].path() if queue else []
         yield _lay_out(taken, set(needed), recurrent)

@@ -1,0 +1,78 @@
+"""Timing the engine and its peers in turn, on the same weights and requests."""
+
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from transformers import AutoModelForCausalLM
+
+from bench import peers
+from bench.floor import Floor
+from bench.shapes import SHAPES, random_model, shape_config
+from bench.workloads import Workload
+from engine import Engine
+from engine.runtime.startup import Settings
+
+OURS = "forkscore"
+
+
+def load_pair(name: str, device: str, dtype: str, **changes: Any) -> tuple[Engine, Any]:
+    """The engine and a transformers model with the same weights: random ones if `name` is a shape."""
+    settings = Settings.resolve(device, dtype, None, tune=True)
+    if name not in SHAPES:
+        model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=settings.dtype)
+        return Engine.load(name, device=device, dtype=dtype), model.to(settings.device)
+    model = random_model(shape_config(name, **changes), settings.device, settings.dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
+        return Engine.load(folder, device=device, dtype=dtype, weights=model.state_dict()), model
+
+
+def contenders(engine: Engine, model: Any, *, per_question: bool = True) -> dict[str, peers.Contender]:
+    field: dict[str, peers.Contender] = {
+        OURS: partial(peers.forkscore, engine),
+        "transformers, forked": partial(peers.forked, model),
+    }
+    if per_question:
+        field["transformers, per question"] = partial(peers.per_question, model)
+    return field
+
+
+def race(
+    field: Mapping[str, peers.Contender], workload: Workload, vocab: int, floor: Floor, rounds: int
+) -> dict[str, Any]:
+    """Median wall times, and how ours compares. In each round everyone answers the same new request."""
+    rng = random.Random(0)
+    for contender in field.values():  # one question warms a peer up without doubling its time
+        state, questions = workload.draw(rng, vocab)
+        contender(state, questions[:1])
+    times: dict[str, list[float]] = {name: [] for name in field}
+    for _ in range(rounds):
+        request = workload.draw(rng, vocab)
+        for name, contender in field.items():
+            started = time.perf_counter()
+            contender(*request)
+            times[name].append(1000 * (time.perf_counter() - started))
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    floor_ms = 1000 * floor.seconds(workload.tokens)
+    return {
+        "median_ms": medians,
+        "range_ms": {name: [min(values), max(values)] for name, values in times.items()},
+        "speedup": min(ms for name, ms in medians.items() if name != OURS) / medians[OURS],
+        "floor_ms": floor_ms,
+        "floor_share": floor_ms / medians[OURS],
+    }
+
+
+def describe(name: str, result: Mapping[str, Any]) -> str:
+    ours = result["median_ms"][OURS]
+    lines = [
+        f"{name}: {result['speedup']:.2f}x the best peer; "
+        f"the matmul floor, {result['floor_ms']:,.1f} ms, is {result['floor_share']:.0%} of our time"
+    ]
+    lines += [f"  {who:<40}{ms:>11,.1f} ms{ms / ours:>8.2f}x" for who, ms in result["median_ms"].items()]
+    return "\n".join(lines)

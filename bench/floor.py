@@ -1,0 +1,47 @@
+"""The time that a workload's matmuls alone would take on this device."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from engine_kernels import Kernels, cpu
+
+
+@dataclass(frozen=True)
+class Floor:
+    weights: int  # in the layers' matrices
+    weight_bytes: int
+    flops_per_second: float
+    bytes_per_second: float
+
+    @classmethod
+    def measure(cls, model: Any) -> "Floor":
+        """Take the best rate of a large matmul, and of a pass over more memory than any cache."""
+        device, dtype = model.device, model.dtype
+        weights = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
+        size = 2048 if device.type == "cpu" else 8192
+        x = torch.randn(size, size, device=device, dtype=dtype)
+        ops = cpu.library_kernels(dtype, prepack=True) if device.type == "cpu" else Kernels()
+        packed = ops.pack(x)
+        block = torch.ones(1 << 28, device=device)
+        return cls(
+            weights,
+            weights * dtype.itemsize,
+            2 * size**3 / _best_time(lambda: ops.linear(x, packed)),
+            block.nbytes / _best_time(block.sum),
+        )
+
+    def seconds(self, tokens: int) -> float:
+        return max(2 * self.weights * tokens / self.flops_per_second, self.weight_bytes / self.bytes_per_second)
+
+
+def _best_time(work: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(8):
+        started = time.perf_counter()
+        work().flatten()[0].item()
+        times.append(time.perf_counter() - started)
+    return min(times)

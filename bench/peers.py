@@ -1,0 +1,79 @@
+"""Ways to get the label logits for a state and its questions, ours and others'."""
+
+import json
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.workloads import LABELS
+from engine import Engine
+
+Contender = Callable[[list[int], list[list[int]]], object]
+
+
+def forkscore(engine: Engine, state: list[int], questions: list[list[int]]) -> Tensor:
+    return engine.next_token_logits([state + question for question in questions], LABELS)
+
+
+@torch.inference_mode()
+def per_question(model: Any, state: list[int], questions: list[list[int]]) -> Tensor:
+    """transformers on each whole prompt."""
+    prompts = (torch.tensor([state + question], device=model.device) for question in questions)
+    hidden = [model.model(prompt, use_cache=False).last_hidden_state[0, -1] for prompt in prompts]
+    return _label_logits(model, torch.stack(hidden))
+
+
+@torch.inference_mode()
+def forked(model: Any, state: list[int], questions: list[list[int]]) -> Tensor:
+    """transformers, prefilling the state, copying its cache per question and running one padded batch."""
+    prefill = model.model(torch.tensor([state], device=model.device), use_cache=True)
+    name = "cache" if "cache" in prefill else "past_key_values"  # by the version of transformers
+    prefill[name].reorder_cache(torch.zeros(len(questions), dtype=torch.long, device=model.device))
+    width = max(map(len, questions))
+    batch = torch.tensor([q + [0] * (width - len(q)) for q in questions], device=model.device)
+    hidden = model.model(batch, use_cache=True, **{name: prefill[name]}).last_hidden_state
+    return _label_logits(model, hidden[range(len(questions)), [len(q) - 1 for q in questions]])
+
+
+def _label_logits(model: Any, hidden: Tensor) -> Tensor:
+    return (hidden @ model.lm_head.weight[LABELS].T).float().cpu()
+
+
+@contextmanager
+def llama_server(binary: Path, gguf: Path, context: int) -> Iterator[Contender]:
+    """llama-server on a loopback port, asked once per question with its prompt cache on."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} -np 1 -c {context} -t {torch.get_num_threads()}".split()
+    server = subprocess.Popen([binary, "-m", gguf, *options], stderr=subprocess.DEVNULL)
+
+    def complete(prompt: list[int]) -> Any:
+        body = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0, "cache_prompt": True}
+        connection = HTTPConnection("127.0.0.1", port)
+        connection.request("POST", "/completion", json.dumps(body))
+        with connection.getresponse() as reply:
+            if reply.status != 200:
+                raise ConnectionError(f"llama-server answered {reply.status}: {reply.read().decode()}")
+            return json.load(reply)
+
+    try:
+        for attempts_left in reversed(range(600)):
+            try:
+                complete(LABELS)
+                break
+            except ConnectionError:
+                if server.poll() is not None or not attempts_left:
+                    raise
+                time.sleep(0.2)
+        yield lambda state, questions: [complete(state + question) for question in questions]
+    finally:
+        server.terminate()
+        server.wait()

@@ -1,0 +1,155 @@
+"""The Triton kernels: on the GPU if there is one, else in Triton's interpreter."""
+
+import pytest
+import torch
+from models import TOKEN_IDS, decoder_for, error, forked_prompts, tangled_prompts, tiny, tree_of
+
+pytest.importorskip("triton")
+
+from dataclasses import replace
+
+from engine.errors import ModelError
+from engine.model.decoder import Decoder
+from engine.runtime.graphs import Graphs, Recorder
+from engine.runtime.runner import Runner
+from engine.runtime.selfcheck import check_kernels
+from engine_kernels import Kernels
+from engine_kernels.cuda import triton_kernels
+from engine_kernels.layout import TAIL, Capacity, Layout, Run, tabulate
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+TRITON = triton_kernels(torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 18)
+PLAIN = Kernels()
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | ({torch.bfloat16: 1.5e-2} if ON_GPU else {})
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+
+# Two runs from an earlier pass, nested forks, kept and scratch states, chunk edges and a second root.
+RUNS = [
+    Run(0, 70, past=True),
+    Run(70, 75, 0, past=True),
+    Run(0, 1, 1, source=1, target=2),
+    Run(1, 66, 2, source=2, target=-1),
+    Run(66, 68, 3, source=-1),
+    Run(68, 132, 3, source=-1),
+    Run(132, 195, 0, source=3),
+    Run(195, 200, target=4),
+]
+ROWS, PAST, SLOTS = 200, 75, 5
+
+
+@pytest.fixture
+def layout():
+    capacity = Capacity(ROWS, len(RUNS))
+    tables = torch.from_numpy(tabulate(RUNS, [0] * ROWS, [0], capacity))
+    return Layout.over(tables.to(DEVICE), capacity, RUNS)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+def strided(rows, heads, dim, dtype):
+    """Like the projections that the decoder slices: contiguous rows with a gap between them."""
+    return randn(rows, heads + 1, dim, dtype=dtype)[:, 1:]
+
+
+def assert_matches(name, dtype, *arguments):
+    """Compare the result, and every argument that the operator may have written to."""
+    copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
+    ours, theirs = getattr(TRITON, name)(*arguments), getattr(PLAIN, name)(*copies)
+    for actual, expected in zip((ours, *arguments), (theirs, *copies), strict=True):
+        if torch.is_tensor(actual):
+            assert actual.shape == expected.shape and actual.dtype == expected.dtype
+            errors, sizes = (x.norm(dim=-1) for x in (actual.float() - expected.float(), expected.float()))
+            assert errors.max() <= TOLERANCE[dtype] * sizes.max()  # by vector, so one bad row fails
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [48, 2560])
+def test_add_norm(width, dtype):
+    assert_matches("add_norm", dtype, randn(5, width), randn(5, width, dtype=dtype), randn(width), 1e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize("heads", [2, 24])
+def test_gated_norm(heads, dtype):
+    x, gate = randn(5, heads, 128, dtype=dtype), strided(5, heads, 128, dtype)
+    assert_matches("gated_norm", dtype, x, gate, randn(128), 1e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "width"), [(5, 80), (300, 1104)])
+def test_swiglu(rows, width, dtype):
+    assert_matches("swiglu", dtype, randn(rows, 48, dtype=dtype), randn(2 * width, 48, dtype=dtype) / 7)
+
+
+@each_dtype
+@pytest.mark.parametrize(("dim", "rotated", "normed"), [(64, 64, False), (128, 128, True), (256, 64, True)])
+def test_rotate(dim, rotated, normed, dtype):
+    angles = randn(5, rotated // 2) * 3
+    norm = randn(9 + 3, dim) if normed else None
+    qkv, kv = strided(5, 9 + 6, dim, dtype), randn(5, 6, dim, dtype=dtype)
+    assert_matches("rotate", dtype, qkv, angles.cos(), angles.sin(), norm, 1e-6, kv)
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(3, 1, 64), (2, 2, 128), (4, 1, 256)])
+def test_attend(heads, kv_heads, dim, dtype, layout):
+    q, gate = randn(ROWS, heads, dim, dtype=dtype), strided(ROWS, heads, dim, dtype) if dim == 256 else None
+    kv, past = (randn(rows, 2 * kv_heads, dim, dtype=dtype) for rows in (ROWS, PAST))
+    assert_matches("attend", dtype, q, kv, past, gate, layout)
+
+
+@each_dtype
+def test_convolve(dtype, layout):
+    tails = randn(SLOTS, TAIL, 4, 128, dtype=dtype)
+    assert_matches("convolve", dtype, strided(ROWS, 4, 128, dtype), randn(TAIL + 1, 4, 128), tails, 2, layout)
+
+
+@each_dtype
+@pytest.mark.parametrize("keys", ["spread", "nearly parallel"])
+def test_delta_rule(keys, dtype, layout):
+    qkv = randn(ROWS, 4, 128) + (randn(128) * 5 if keys == "nearly parallel" else 0)
+    qkv[:, :2] = torch.nn.functional.normalize(qkv[:, :2], dim=-1)
+    q, k, v = qkv.to(dtype).split([1, 1, 2], dim=1)
+    decay = torch.tensor([[0.01, 1.0], [-3.0, 0.5]], device=DEVICE)
+    gates, states = randn(ROWS, 2, 2, dtype=dtype) * 2, randn(SLOTS, 2, 128, 128)
+    assert_matches("delta_rule", dtype, q, k, v, gates, decay, states, layout)
+
+
+@pytest.mark.parametrize(("family", "budget"), [("qwen2", 1024), ("hybrid", 100)])
+def test_whole_model_matches_transformers(family, budget, tmp_path):
+    runner = Runner(decoder_for(tiny(family), tmp_path, TRITON, device=DEVICE), budget)
+    assert error(runner, tiny(family), tangled_prompts(1, count=5)) < 1e-3
+
+
+def test_a_bucket_serves_different_trees(tmp_path):
+    decoder = decoder_for(tiny("hybrid"), tmp_path, TRITON, device=DEVICE)
+    graphs = Graphs(decoder, 32, Recorder() if ON_GPU else lambda forward: forward)
+    replay, replayed = graphs.replay, []
+    graphs.replay = lambda step: replayed.append(len(step.tokens)) or replay(step)
+    for prompts in (forked_prompts(20, [3, 1, 7]), forked_prompts(0, [9, 9]), forked_prompts(40, [2, 8])):
+        assert error(Runner(decoder, 32, graphs), tiny("hybrid"), prompts) < 1e-3
+    assert replayed == [31, 18, 25, 25]  # all in the 32-row bucket
+
+
+def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
+    plain = decoder_for(tiny("hybrid"), tmp_path, device=DEVICE)
+    good = replace(PLAIN, convolve=TRITON.convolve, delta_rule=TRITON.delta_rule)
+    check_kernels(Decoder(plain.config, plain.weights, good))
+
+    def ignores_the_past(q, kv, past, gate, layout):
+        return PLAIN.attend(q, kv, torch.zeros_like(past), gate, layout)
+
+    def saves_no_tail(x, weight, tails, *rest):
+        return PLAIN.convolve(x, weight, tails.clone(), *rest)
+
+    for name, bad in (("attend", ignores_the_past), ("convolve", saves_no_tail)):
+        with pytest.raises(ModelError, match=name):
+            check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})))

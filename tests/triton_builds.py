@@ -1,0 +1,82 @@
+"""Compile every kernel launch of a model's forward pass for a chip that need not be present.
+
+Run as a script, because kernels defined under TRITON_INTERPRET cannot be compiled. It prints one JSON
+line for each distinct launch. The pass runs on meta tensors, which hold no data: that it finishes shows
+that nothing in it waits for the device or takes a shape from a value.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from bench.shapes import shape_config
+from engine.model.config import read_config
+from engine.model.decoder import Decoder
+from engine.model.weights import Loader
+from engine_kernels.cuda import triton_kernels
+from engine_kernels.layout import Capacity, Layout, Run, tabulate
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+class Blank:
+    """A checkpoint that has every tensor it is asked for."""
+
+    def __contains__(self, name):
+        return False
+
+    def take(self, name, *shape):
+        return torch.empty(shape, device="meta")
+
+    def finish(self):
+        pass
+
+
+def launches(shape, chip, dtype, rows=1024):
+    with tempfile.TemporaryDirectory() as folder:
+        shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
+        config = read_config(Path(folder))
+    kernels = triton_kernels(SHARED_BYTES[chip])
+    decoder = Decoder(config, Loader(Blank(), config, torch.device("meta"), dtype, kernels.pack).load(), kernels)
+    capacity = Capacity(rows, 32)
+    tables = torch.from_numpy(tabulate([Run(0, 1)], [0], [0], capacity)).to("meta")
+    memory = decoder.new_memory([decoder.new_kv(64)], decoder.new_kv(rows), 2)
+    seen = []
+    JITFunction.run = lambda kernel, *arguments, grid, warmup, **named: seen.append((kernel, arguments, named))
+    decoder.forward(Layout.over(tables, capacity, runs=()), memory)
+    return seen
+
+
+def build(kernel, arguments, named, chip):
+    options = {name: value for name, value in named.items() if name not in kernel.arg_names}
+    values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
+    signature, constants, hints = {}, {}, {}
+    for parameter in kernel.params:
+        name, value = parameter.name, values[parameter.name]
+        if parameter.is_constexpr or value is None:
+            signature[name], constants[name] = "constexpr", value
+            continue
+        signature[name] = mangle_type(value)
+        address = value.storage_offset() * value.itemsize if torch.is_tensor(value) else value
+        if isinstance(address, int) and address % 16 == 0 and not parameter.do_not_specialize:
+            hints[(parameter.num,)] = [["tt.divisibility", 16]]
+    return triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", chip, 32), options)
+
+
+if __name__ == "__main__":
+    chip, dtype, *shapes = int(sys.argv[1]), getattr(torch, sys.argv[2]), *sys.argv[3:]
+    builds = {}
+    for shape in shapes:
+        for launch in launches(shape, chip, dtype):
+            binary = build(*launch, chip)
+            builds[binary.hash] = binary
+    for binary in builds.values():
+        spare = SHARED_BYTES[chip] - binary.metadata.shared
+        print(json.dumps({"name": binary.name, "bytes": len(binary.asm["cubin"]), "spare_shared": spare}))
