@@ -13,7 +13,9 @@ from bench.workloads import WORKLOADS, Workload
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("model", help=f"a hub id, a folder, or for random weights one of: {', '.join(SHAPES)}")
+    parser.add_argument(
+        "model", help=f"a hub id, a folder, or for random weights one of: {', '.join(SHAPES)}"
+    )
     parser.add_argument("workloads", nargs="+", help=f"{', '.join(WORKLOADS)}, or one like 500+20x40")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto")
@@ -40,7 +42,9 @@ def main() -> None:
         print(f"{args.model}, {engine.device}, {engine.dtype}, {engine.kernels} kernels,", end=" ")
         print(f"matmul at {floor.flops_per_second / 1e9:,.0f} GFLOP/s; median of {args.rounds}")
         for name, workload in workloads.items():
-            print(describe(name, race(field, workload, model.config.vocab_size, floor, args.rounds)), flush=True)
+            print(
+                describe(name, race(field, workload, model.config.vocab_size, floor, args.rounds)), flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -15,14 +15,14 @@ from bench.floor import Floor
 from bench.shapes import SHAPES, random_model, shape_config
 from bench.workloads import Workload
 from engine import Engine
-from engine.runtime.startup import Settings
+from engine.runtime.settings import Settings
 
 OURS = "forkscore"
 
 
 def load_pair(name: str, device: str, dtype: str, **changes: Any) -> tuple[Engine, Any]:
     """The engine and a transformers model with the same weights: random ones if `name` is a shape."""
-    settings = Settings.resolve(device, dtype, None, tune=True)
+    settings = Settings.resolve(device, dtype)
     if name not in SHAPES:
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=settings.dtype)
         return Engine.load(name, device=device, dtype=dtype), model.to(settings.device)

@@ -35,7 +35,9 @@ class Floor:
         )
 
     def seconds(self, tokens: int) -> float:
-        return max(2 * self.weights * tokens / self.flops_per_second, self.weight_bytes / self.bytes_per_second)
+        return max(
+            2 * self.weights * tokens / self.flops_per_second, self.weight_bytes / self.bytes_per_second
+        )
 
 
 def _best_time(work: Callable[[], torch.Tensor]) -> float:

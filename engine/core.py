@@ -1,48 +1,62 @@
 """The engine's public class."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
 from operator import index
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
-from engine.errors import EngineError, RequestError, TooLongError
+import numpy as np
+
+from engine.defaults import DEFAULT_MODEL, MAX_QUEUE, MAX_REQUEST_TOKENS
+from engine.errors import BusyError, RequestError, TooLongError
+from engine.prompt import Prompter
+from engine.readout import read_answers
+from engine.runtime.job import Job
 from engine.runtime.tree import TokenTree
+from engine.runtime.worker import Worker
 from engine.schema import Request, Response, Usage, parse_request
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.prompt import Prompt, Prompter
-    from engine.runtime.runner import Runner
 
-DEFAULT_MODEL = "Qwen/Qwen3.5-4B"
-
-_T = TypeVar("_T")
-
-
-def load_prompter(model: str | Path = DEFAULT_MODEL) -> "Prompter":
+def load_prompter(model: str | Path = DEFAULT_MODEL) -> Prompter:
     """A model's prompt builder, without its weights."""
     from engine.model.config import read_config
     from engine.model.hub import locate
-    from engine.prompt import Prompter
 
     folder = locate(model, weights=False)
     return Prompter.load(folder, read_config(folder).context)
 
 
-class Engine:
-    """A loaded model that answers typed questions about a state. Any thread may call it."""
+@dataclass(frozen=True)
+class _Call:
+    """A request, ready to run."""
 
-    def __init__(self, name: str, folder: Path, runner: "Runner", device_thread: ThreadPoolExecutor) -> None:
-        self.name = name
-        self.device, self.dtype = runner.decoder.device, runner.decoder.dtype
-        self.kernels = runner.decoder.kernels.name
-        self._folder, self._config = folder, runner.decoder.config
-        self._runner, self._device_thread = runner, device_thread
-        self._token_budget = runner.token_budget
+    request: Request
+    job: Job
+    columns: list[list[int]]  # of each question's labels in the job's logits
+
+
+class Engine:
+    """A loaded model that answers typed questions about a state. Any thread may call it.
+
+    Calls that overlap are computed together, and what they share with earlier ones comes from a cache.
+    Where a method takes a `scope`, calls in different scopes share nothing.
+    """
+
+    def __init__(self, name: str, folder: Path, worker: Worker, max_request_tokens: int) -> None:
+        decoder = worker.scheduler.runner.decoder
+        self.name, self.device, self.dtype = name, decoder.device, decoder.dtype
+        self.kernels = decoder.kernels.name
+        self.vocab, self.context = decoder.config.vocab, decoder.config.context
+        self._folder, self._worker, self._max_request_tokens = folder, worker, max_request_tokens
+        self._token_budget = worker.scheduler.token_budget
 
     @classmethod
     def load(
@@ -51,83 +65,131 @@ class Engine:
         *,
         device: str = "auto",
         dtype: str = "auto",
-        token_budget: int | None = None,
         tune: bool = True,
+        token_budget: int | None = None,
+        cache_bytes: int | None = None,
+        max_queue: int = MAX_QUEUE,
+        max_request_tokens: int = MAX_REQUEST_TOKENS,
         weights: "Mapping[str, Tensor] | None" = None,
     ) -> Self:
         """Load a model from a hub id or a folder, ready for requests of any length.
 
-        token_budget: the most tokens in one forward pass; longer work takes several.
         tune: compile and capture the device's fast path now. Without it, loading is quicker and each
             request slower.
+        token_budget: the most tokens in one forward pass; longer work takes several.
+        cache_bytes: device memory for prefixes kept across requests; 0 keeps none.
+        max_queue: the most short requests in hand at once; more raise `BusyError`.
+        max_request_tokens: the most distinct tokens in one request.
         weights: a state dict to use in place of the model's safetensors.
         """
         from engine.model.hub import locate
-        from engine.runtime.startup import Settings, start
+        from engine.runtime.settings import Settings, require_count
+        from engine.runtime.startup import start
 
-        settings = Settings.resolve(device, dtype, token_budget, tune)
+        settings = Settings.resolve(
+            device, dtype, tune=tune, token_budget=token_budget, cache_bytes=cache_bytes
+        )
+        require_count("max_queue", max_queue)
+        require_count("max_request_tokens", max_request_tokens)
         folder = locate(model, weights=weights is None)
-        device_thread = ThreadPoolExecutor(1, thread_name_prefix="forkscore")
-        runner = device_thread.submit(start, folder, settings, weights).result()
         name = folder.resolve().name if folder == Path(model).expanduser() else str(model)
-        engine = cls(name, folder, runner, device_thread)
+        engine = cls(
+            name, folder, Worker(partial(start, folder, settings, weights), max_queue), max_request_tokens
+        )
         if any(folder.glob("tokenizer*")):  # without a tokenizer, `next_token_logits` still works
             engine.prompter  # noqa: B018
         return engine
 
     @cached_property
-    def prompter(self) -> "Prompter":
-        from engine.prompt import Prompter
+    def prompter(self) -> Prompter:
+        return Prompter.load(self._folder, self.context)
 
-        return Prompter.load(self._folder, self._config.context)
+    @property
+    def unavailable(self) -> str | None:
+        """Why the engine can answer nothing more, or None while it can."""
+        return self._worker.unavailable
+
+    def stats(self) -> dict[str, int]:
+        """Totals since loading, and the present size of the queue and the cache."""
+        scheduler = self._worker.scheduler
+        return asdict(scheduler.totals) | {
+            "queued": self._worker.queued,
+            "cache_bytes": scheduler.cache.bytes,
+        }
 
     def system_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
         """Answer questions given as this package's classes, the official SDK's, or wire dicts."""
-        return self.answer(parse_request({"state": state, "questions": questions}))
+        return self.answer({"state": state, "questions": questions})
 
     async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
-        return await self.aanswer(parse_request({"state": state, "questions": questions}))
+        """`system_one` off the event loop. Cancelling the task stops the work."""
+        return await self.aanswer({"state": state, "questions": questions})
 
-    def answer(self, request: Request) -> Response:
-        return self._submit(self._answer_one, request).result()
+    def answer(self, request: Request | Mapping[str, Any], *, scope: str = "") -> Response:
+        call = self._prepare(request, scope)
+        self._worker.submit(call.job)
+        return self._respond(call, _wait(call.job))
 
-    async def aanswer(self, request: Request) -> Response:
-        return await asyncio.wrap_future(self._submit(self._answer_one, request))
+    async def aanswer(self, request: Request | Mapping[str, Any], *, scope: str = "") -> Response:
+        call = await asyncio.to_thread(self._prepare, request, scope)
+        self._worker.submit(call.job)
+        return self._respond(call, await asyncio.wrap_future(call.job.future))
 
     def system_one_many(self, requests: Iterable[Request | Mapping[str, Any]]) -> Iterator[Response]:
-        """Answer requests lazily and in order, as many in each pass as it holds."""
-        batch: list[tuple[Request, Prompt]] = []
-        tokens = 0
-        for value in requests:
-            try:
-                request = parse_request(value)
-                prompt = self.prompter.encode(request)
-            except RequestError:
-                yield from self._submit(self._answer_all, batch).result()
-                raise
-            batch.append((request, prompt))
-            tokens += len(prompt.prefix) + sum(map(len, prompt.suffixes))
-            if tokens >= self._token_budget:
-                yield from self._submit(self._answer_all, batch).result()
-                batch, tokens = [], 0
-        yield from self._submit(self._answer_all, batch).result()
+        """Answer requests lazily and in order, reading far enough ahead to keep the passes full."""
+        ahead: deque[_Call] = deque()
 
-    def next_token_logits(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int]) -> "Tensor":
+        def drain(tokens: int) -> Iterator[Response]:
+            while sum(call.job.tokens for call in ahead) > tokens:
+                call = ahead.popleft()
+                yield self._respond(call, _wait(call.job))
+
+        try:
+            for request in requests:
+                try:
+                    call = self._prepare(request, "")
+                except RequestError:
+                    yield from drain(0)
+                    raise
+                try:
+                    self._worker.submit(call.job)
+                except BusyError:
+                    yield from drain(0)
+                    self._worker.submit(call.job)
+                ahead.append(call)
+                yield from drain(3 * self._token_budget)
+            yield from drain(0)
+        finally:
+            for call in ahead:
+                call.job.future.cancel()
+
+    def next_token_logits(
+        self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], *, scope: str = ""
+    ) -> "Tensor":
         """The fp32 logits [prompts, token_ids] of the token after each prompt, on the CPU."""
         import torch
 
-        tree = TokenTree()
-        tree.add([], prompts)
-        ids = [index(token) for token in token_ids]
-        self._check_prompts(tree, prompts, ids)
-        if not tree.prompts or not ids:
-            return torch.zeros(tree.prompts, len(ids))
-        return torch.from_numpy(self._submit(lambda: self._runner.logits(tree, ids)).result())
+        if not len(prompts) or not len(token_ids):
+            return torch.zeros(len(prompts), len(token_ids))
+        job = self._prepare_tokens(prompts, token_ids, scope)
+        self._worker.submit(job)
+        return torch.from_numpy(_wait(job))
+
+    async def anext_token_logits(
+        self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], *, scope: str = ""
+    ) -> "Tensor":
+        """`next_token_logits` off the event loop. Cancelling the task stops the work."""
+        import torch
+
+        if not len(prompts) or not len(token_ids):
+            return torch.zeros(len(prompts), len(token_ids))
+        job = await asyncio.to_thread(self._prepare_tokens, prompts, token_ids, scope)
+        self._worker.submit(job)
+        return torch.from_numpy(await asyncio.wrap_future(job.future))
 
     def close(self) -> None:
         """Finish the calls under way, then free the model."""
-        self._device_thread.shutdown()
-        self.__dict__.pop("_runner", None)
+        self._worker.close()
 
     def __enter__(self) -> Self:
         return self
@@ -135,44 +197,54 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(self, work: Callable[..., _T], *arguments: object) -> Future[_T]:
+    def _prepare(self, value: Request | Mapping[str, Any], scope: str) -> _Call:
+        request = parse_request(value)
+        prompt = self.prompter.encode(request)
+        token_ids = tuple(dict.fromkeys(token for labels in prompt.labels for token in labels))
+        column = {token: at for at, token in enumerate(token_ids)}
+        job = Job(
+            prompt.prefix, TokenTree(prompt.suffixes), token_ids, prompt.marks, self.prompter.preamble, scope
+        )
+        self._check(job)
+        return _Call(request, job, [[column[token] for token in labels] for labels in prompt.labels])
+
+    def _prepare_tokens(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], scope: str) -> Job:
+        lists = [prompt if isinstance(prompt, list) else list(map(index, prompt)) for prompt in prompts]
+        if not all(lists):
+            raise RequestError(f"prompt {lists.index([])} is empty")
+        if (longest := max(map(len, lists))) > self.context:
+            raise TooLongError(
+                f"a prompt has {longest:,} tokens, and the model's context is {self.context:,}"
+            )
+        ids = token_ids if isinstance(token_ids, range) else tuple(map(index, token_ids))
+        job = Job.of_prompts(lists, ids, scope)
+        self._check(job)
+        return job
+
+    def _check(self, job: Job) -> None:
+        """Refuse here what would otherwise fail on the device, and take other requests with it."""
+        if job.tokens > self._max_request_tokens:
+            limit = self._max_request_tokens
+            raise TooLongError(f"the request has {job.tokens:,} distinct tokens, and the limit is {limit:,}")
+        ids = job.token_ids
+        tokens = job.prefix + list((ids[0], ids[-1]) if isinstance(ids, range) else ids)
+        for node in job.suffixes.nodes():
+            tokens += node.tokens
         try:
-            return self._device_thread.submit(work, *arguments)
-        except RuntimeError as error:
-            raise EngineError("the engine is closed") from error
+            valid = np.frombuffer(array("I", tokens), np.uintc).max() < self.vocab
+        except (TypeError, OverflowError):
+            valid = False
+        if not valid:
+            raise RequestError(f"token ids must be integers from 0 to {self.vocab - 1}")
 
-    def _answer_one(self, request: Request) -> Response:
-        return self._answer_all([(request, self.prompter.encode(request))])[0]
+    def _respond(self, call: _Call, logits: np.ndarray) -> Response:
+        labelled = [row[columns] for row, columns in zip(logits, call.columns, strict=True)]
+        usage = Usage(input_tokens=call.job.tokens, x_cached_tokens=call.job.cached_tokens)
+        return Response(model=self.name, usage=usage, answers=read_answers(call.request.questions, labelled))
 
-    def _answer_all(self, batch: "list[tuple[Request, Prompt]]") -> list[Response]:
-        from engine.readout import read_answers
 
-        if not batch:
-            return []
-        tree, usages = TokenTree(), []
-        for _, prompt in batch:
-            tree.add(prompt.prefix, prompt.suffixes)
-            alone = tree
-            if usages:
-                alone = TokenTree()
-                alone.add(prompt.prefix, prompt.suffixes)
-            usages.append(Usage(input_tokens=alone.tokens))
-        token_ids = sorted({token for _, prompt in batch for labels in prompt.labels for token in labels})
-        column = {token: i for i, token in enumerate(token_ids)}
-        rows = iter(self._runner.logits(tree, token_ids))
-        responses = []
-        for (request, prompt), usage in zip(batch, usages, strict=True):
-            logits = [next(rows)[[column[token] for token in labels]] for labels in prompt.labels]
-            answers = read_answers(request.questions, logits)
-            responses.append(Response(model=self.name, usage=usage, answers=answers))
-        return responses
-
-    def _check_prompts(self, tree: TokenTree, prompts: Sequence[Sequence[int]], ids: list[int]) -> None:
-        vocab, context = self._config.vocab, self._config.context
-        if tree.root.prompts:
-            raise RequestError(f"prompt {tree.root.prompts[0]} is empty")
-        if (longest := max(map(len, prompts), default=0)) > context:
-            raise TooLongError(f"a prompt has {longest} tokens; the model's context is {context}")
-        for tokens in (ids, *(node.tokens for node in tree.nodes())):
-            if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
-                raise RequestError(f"token ids must lie between 0 and {vocab - 1}")
+def _wait(job: Job) -> np.ndarray:
+    try:
+        return job.future.result()
+    finally:
+        job.future.cancel()  # has an effect only when the wait was interrupted

@@ -19,3 +19,15 @@ class TooLongError(RequestError):
 
 class NumericalError(EngineError, ArithmeticError):
     """The model produced a logit that is not finite."""
+
+
+class OutOfMemoryError(EngineError, MemoryError):
+    """The request does not fit in the device's memory, even alone and in small passes."""
+
+
+class BusyError(EngineError):
+    """The queue is full. The same request may succeed later."""
+
+
+class UnavailableError(EngineError):
+    """The engine is closed, or its device has failed."""

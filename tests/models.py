@@ -11,7 +11,9 @@ from engine.model.checkpoint import Checkpoint
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
 from engine.model.weights import Loader
-from engine.runtime.tree import TokenTree
+from engine.runtime.job import Job
+from engine.runtime.runner import Runner
+from engine.runtime.scheduler import Scheduler
 from engine_kernels import Kernels
 
 VOCAB = 97
@@ -70,14 +72,16 @@ def unforked(model, prompts):
     return torch.stack(rows).numpy()
 
 
-def tree_of(prompts):
-    tree = TokenTree()
-    tree.add([], prompts)
-    return tree
+def scheduler_for(decoder, budget=1024, cache_bytes=0, graphs=None):
+    return Scheduler(Runner(decoder, graphs), budget, cache_bytes)
 
 
-def error(runner, model, prompts):
-    return np.abs(runner.logits(tree_of(prompts), TOKEN_IDS) - unforked(model, prompts)).max()
+def job_of(prompts, scope=""):
+    return Job.of_prompts(prompts, range(VOCAB), scope)
+
+
+def error(scheduler, model, prompts):
+    return np.abs(scheduler.run(job_of(prompts)) - unforked(model, prompts)).max()
 
 
 def forked_prompts(state, suffixes, seed=0):

@@ -6,9 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from models import FAMILIES, TOKEN_IDS, decoder_for, error, forked_prompts, tangled_prompts, tiny, tree_of, unforked
+from models import (
+    FAMILIES,
+    decoder_for,
+    error,
+    forked_prompts,
+    job_of,
+    scheduler_for,
+    tangled_prompts,
+    tiny,
+    unforked,
+)
 
-from engine.runtime.runner import Runner
 from engine_kernels import Kernels, cpu
 
 TOLERANCE = 1e-3
@@ -20,24 +29,26 @@ PATHS = {"portable": Kernels(), "cpu": cpu.library_kernels(torch.float32, prepac
 def test_every_family(family, path, tmp_path):
     prompts = forked_prompts(70, [1, 2, 3, 31, 32, 33, 63, 64, 65, 257])
     prompts += [prompts[2], prompts[0][:70], prompts[0][:1], prompts[-1][:200]]
-    runner = Runner(decoder_for(tiny(family), tmp_path, PATHS[path]), 1024)
-    assert error(runner, tiny(family), prompts) < TOLERANCE
+    scheduler = scheduler_for(decoder_for(tiny(family), tmp_path, PATHS[path]), 1024)
+    assert error(scheduler, tiny(family), prompts) < TOLERANCE
 
 
 @pytest.mark.parametrize("state", [1, 2, 3, 31, 32, 33, 63, 64, 65, 127, 128, 129])
 @pytest.mark.parametrize("budget", [64, 1024])
 def test_states_on_both_sides_of_each_chunk_edge(state, budget, tmp_path):
-    runner = Runner(decoder_for(tiny("hybrid"), tmp_path), budget)
-    assert error(runner, tiny("hybrid"), forked_prompts(state, [1, 2, 65])) < TOLERANCE
+    scheduler = scheduler_for(decoder_for(tiny("hybrid"), tmp_path), budget)
+    assert error(scheduler, tiny("hybrid"), forked_prompts(state, [1, 2, 65])) < TOLERANCE
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("family", ["qwen3", "hybrid"])
 def test_any_tree_under_any_budget(family, path, seed, tmp_path):
-    runner = Runner(decoder_for(tiny(family), tmp_path, PATHS[path]), [1, 7, 40, 100, 200, 1024][seed])
+    scheduler = scheduler_for(
+        decoder_for(tiny(family), tmp_path, PATHS[path]), [1, 7, 40, 100, 200, 1024][seed]
+    )
     prompts = tangled_prompts(seed, count=4 if seed == 0 else 14)
-    assert error(runner, tiny(family), prompts) < TOLERANCE
+    assert error(scheduler, tiny(family), prompts) < TOLERANCE
 
 
 def forget_state(kernels):
@@ -62,9 +73,9 @@ def forget_tail(kernels):
 
 @pytest.mark.parametrize("fault", [forget_state, forget_tail])
 def test_parity_notices_a_lost_recurrent_state(fault, tmp_path):
-    runner = Runner(decoder_for(tiny("hybrid"), tmp_path, fault(Kernels())), 1024)
+    scheduler = scheduler_for(decoder_for(tiny("hybrid"), tmp_path, fault(Kernels())), 1024)
     for suffix in (1, 2, 65):
-        assert error(runner, tiny("hybrid"), forked_prompts(70, [suffix] * 2)) > 10 * TOLERANCE
+        assert error(scheduler, tiny("hybrid"), forked_prompts(70, [suffix] * 2)) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["llama", "hybrid"])
@@ -77,7 +88,7 @@ def test_parity_notices_a_lost_position_offset(family, tmp_path):
         return forward(replace(layout, positions=positions), memory)
 
     decoder.forward = restart_positions
-    assert error(Runner(decoder, 1024), tiny(family), forked_prompts(70, [1, 2, 65])) > 10 * TOLERANCE
+    assert error(scheduler_for(decoder, 1024), tiny(family), forked_prompts(70, [1, 2, 65])) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -88,7 +99,7 @@ def test_bf16_is_no_further_from_fp32_than_transformers(family, path, tmp_path):
         weight.data = weight.data.bfloat16()
     prompts = forked_prompts(100, [5, 20, 40] * 12)
     kernels = Kernels() if path == "portable" else cpu.library_kernels(torch.bfloat16, prepack=True)
-    ours = Runner(decoder_for(half, tmp_path, kernels, torch.bfloat16), 1024).logits(tree_of(prompts), TOKEN_IDS)
+    ours = scheduler_for(decoder_for(half, tmp_path, kernels, torch.bfloat16), 1024).run(job_of(prompts))
     theirs = unforked(half, prompts)
     exact = torch.from_numpy(unforked(half.float(), prompts)).softmax(-1)
 
@@ -99,7 +110,7 @@ def test_bf16_is_no_further_from_fp32_than_transformers(family, path, tmp_path):
 
 
 def test_prompt_order_changes_no_bit(tmp_path):
-    runner = Runner(decoder_for(tiny("hybrid"), tmp_path), 200)
+    scheduler = scheduler_for(decoder_for(tiny("hybrid"), tmp_path), 200)
     prompts = tangled_prompts(7)
-    forward, backward = (runner.logits(tree_of(order), TOKEN_IDS) for order in (prompts, prompts[::-1]))
+    forward, backward = (scheduler.run(job_of(order)) for order in (prompts, prompts[::-1]))
     np.testing.assert_array_equal(forward, backward[::-1])

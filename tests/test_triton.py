@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import TOKEN_IDS, decoder_for, error, forked_prompts, tangled_prompts, tiny, tree_of
+from models import decoder_for, error, forked_prompts, scheduler_for, tangled_prompts, tiny
 
 pytest.importorskip("triton")
 
@@ -11,7 +11,6 @@ from dataclasses import replace
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
 from engine.runtime.graphs import Graphs, Recorder
-from engine.runtime.runner import Runner
 from engine.runtime.selfcheck import check_kernels
 from engine_kernels import Kernels
 from engine_kernels.cuda import triton_kernels
@@ -19,7 +18,9 @@ from engine_kernels.layout import TAIL, Capacity, Layout, Run, tabulate
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-TRITON = triton_kernels(torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 18)
+TRITON = triton_kernels(
+    torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 18
+)
 PLAIN = Kernels()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | ({torch.bfloat16: 1.5e-2} if ON_GPU else {})
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
@@ -125,8 +126,8 @@ def test_delta_rule(keys, dtype, layout):
 
 @pytest.mark.parametrize(("family", "budget"), [("qwen2", 1024), ("hybrid", 100)])
 def test_whole_model_matches_transformers(family, budget, tmp_path):
-    runner = Runner(decoder_for(tiny(family), tmp_path, TRITON, device=DEVICE), budget)
-    assert error(runner, tiny(family), tangled_prompts(1, count=5)) < 1e-3
+    scheduler = scheduler_for(decoder_for(tiny(family), tmp_path, TRITON, device=DEVICE), budget)
+    assert error(scheduler, tiny(family), tangled_prompts(1, count=5)) < 1e-3
 
 
 def test_a_bucket_serves_different_trees(tmp_path):
@@ -135,7 +136,7 @@ def test_a_bucket_serves_different_trees(tmp_path):
     replay, replayed = graphs.replay, []
     graphs.replay = lambda step: replayed.append(len(step.tokens)) or replay(step)
     for prompts in (forked_prompts(20, [3, 1, 7]), forked_prompts(0, [9, 9]), forked_prompts(40, [2, 8])):
-        assert error(Runner(decoder, 32, graphs), tiny("hybrid"), prompts) < 1e-3
+        assert error(scheduler_for(decoder, 32, graphs=graphs), tiny("hybrid"), prompts) < 1e-3
     assert replayed == [31, 18, 25, 25]  # all in the 32-row bucket
 
 

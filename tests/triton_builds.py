@@ -44,12 +44,16 @@ def launches(shape, chip, dtype, rows=1024):
         shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
         config = read_config(Path(folder))
     kernels = triton_kernels(SHARED_BYTES[chip])
-    decoder = Decoder(config, Loader(Blank(), config, torch.device("meta"), dtype, kernels.pack).load(), kernels)
+    decoder = Decoder(
+        config, Loader(Blank(), config, torch.device("meta"), dtype, kernels.pack).load(), kernels
+    )
     capacity = Capacity(rows, 32)
     tables = torch.from_numpy(tabulate([Run(0, 1)], [0], [0], capacity)).to("meta")
     memory = decoder.new_memory([decoder.new_kv(64)], decoder.new_kv(rows), 2)
     seen = []
-    JITFunction.run = lambda kernel, *arguments, grid, warmup, **named: seen.append((kernel, arguments, named))
+    JITFunction.run = lambda kernel, *arguments, grid, warmup, **named: seen.append(
+        (kernel, arguments, named)
+    )
     decoder.forward(Layout.over(tables, capacity, runs=()), memory)
     return seen
 
@@ -67,7 +71,9 @@ def build(kernel, arguments, named, chip):
         address = value.storage_offset() * value.itemsize if torch.is_tensor(value) else value
         if isinstance(address, int) and address % 16 == 0 and not parameter.do_not_specialize:
             hints[(parameter.num,)] = [["tt.divisibility", 16]]
-    return triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", chip, 32), options)
+    return triton.compile(
+        ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", chip, 32), options
+    )
 
 
 if __name__ == "__main__":

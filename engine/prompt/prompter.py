@@ -34,6 +34,7 @@ class Prompter:
         self.context = context
         self._tokenizer = tokenizer.backend_tokenizer
         self._template = Template.of(tokenizer)
+        self.preamble = len(self._template.head)  # the tokens that every prompt starts with
         self._encoder = TextEncoder(self._tokenizer, control_tokens(tokenizer))
 
     @classmethod

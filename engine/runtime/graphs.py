@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from engine.model.decoder import Decoder
-from engine.runtime.plan import Pass, max_branches
+from engine.runtime.plan import MAX_SNAPSHOTS, Pass, max_branches
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
 
 Forward = Callable[[], Tensor]
 
-_SLOTS = 6  # recurrent states read from or kept for other passes, and the empty one
+_SLOTS = MAX_SNAPSHOTS + 1  # and the empty state
 _PAST_BYTES = 1 << 30
 _PAST_RUNS = 16
 
@@ -81,15 +81,20 @@ class Graphs:
         return (
             step.slots <= _SLOTS
             and len(step.runs) <= self._buckets[-1].capacity.runs
-            and sum(part.shape[1] for part in step.past) <= self._past.shape[1]
+            and _past_tokens(step) <= self._past.shape[1]
         )
 
     def replay(self, step: Pass) -> Tensor:
         """Like `Decoder.forward` over `self.memory`, without waiting for the device."""
         rows, runs = len(step.tokens), len(step.runs)
         bucket = next(b for b in self._buckets if b.capacity.rows >= rows and b.capacity.runs >= runs)
-        for run, part in zip(step.runs, step.past, strict=False):
-            self._past[:, run.start : run.stop] = part
-        tables = torch.from_numpy(tabulate(step.runs, step.tokens, step.answers, bucket.capacity))
+        if past := _past_tokens(step):
+            torch.cat(step.past, dim=1, out=self._past[:, :past])
+        answers = list(step.answers.values())
+        tables = torch.from_numpy(tabulate(step.runs, step.tokens, answers, bucket.capacity))
         bucket.tables.copy_(tables.pin_memory() if bucket.tables.is_cuda else tables, non_blocking=True)
         return bucket.replay()
+
+
+def _past_tokens(step: Pass) -> int:
+    return sum(part.shape[1] for part in step.past)

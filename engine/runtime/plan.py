@@ -1,34 +1,95 @@
-"""Cutting a token tree into passes of bounded size."""
+"""Choosing the branches of one forward pass, and giving them rows and state slots."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from engine.runtime.tree import Node, TokenTree
+from engine.runtime.branch import Branch
 from engine_kernels.layout import MAX_FORKS, Run
 
-_STATE_COST = 8  # a recurrent state at a fork takes about as long as computing this many tokens
+MAX_SNAPSHOTS = 12
+"""Jobs stop joining a pass when it would read and save more recurrent states than this."""
+
+_MAX_PAST = 32768  # likewise for the earlier tokens that it reads
 
 
-@dataclass(eq=False, slots=True)
-class Branch:
-    """Tokens with no fork among them. Once computed, it holds what the branches below still need."""
+def max_branches(budget: int) -> int:
+    """The most branches in a pass of `budget` tokens: room for any tree of real questions."""
+    return budget // 16 + 8
 
-    tokens: list[int]
-    parent: "Branch | None"
-    prompts: list[int] = field(default_factory=list)  # those that end at its last token
-    waiting: int = 0  # children that no pass has taken yet
-    kv: Tensor | None = None
-    snapshot: tuple[Tensor, Tensor] | None = None  # recurrent states and convolution tails at its end
 
-    def path(self) -> list["Branch"]:
-        """Its ancestors from the root down, then itself."""
-        path = [self]
-        while path[-1].parent:
-            path.append(path[-1].parent)
-        return path[::-1]
+def choose(queues: Iterable[list[Branch]], budget: int, *, recurrent: bool) -> list[Branch]:
+    """Fill a pass from jobs' pending branches: as much as fits of the first, then others that fit whole."""
+    first, *others = queues
+    taken = _front(first, budget, recurrent)
+    if taken != first:
+        return taken
+    chosen, load = dict.fromkeys(taken), _Load.of(taken, set())
+    for queue in others:
+        more = [branch for branch in queue if branch not in chosen]
+        total = _Load.of(more, load.resumed) + load
+        if not total.fits(budget, recurrent):
+            break
+        chosen, load = chosen | dict.fromkeys(more), total
+    return list(chosen)
+
+
+def _front(queue: list[Branch], budget: int, recurrent: bool) -> list[Branch]:
+    """As much from the front as the limits allow, splitting the branch that crosses them."""
+    left = sum(len(branch.tokens) for branch in queue)
+    passes = -(-left // budget)
+    room = -(-left // passes)  # even shares, because a small last pass would waste the device
+    taken: list[Branch] = []
+    parents = set()
+    for branch in queue[: max_branches(budget)]:
+        parents.add(branch.parent)
+        if not room or (recurrent and len(parents) > MAX_FORKS):
+            break
+        taken.append(branch if len(branch.tokens) <= room else branch.split(room))
+        room -= len(taken[-1].tokens)
+    return taken
+
+
+@dataclass(frozen=True)
+class _Load:
+    """What some branches ask of a pass."""
+
+    tokens: int
+    branches: int
+    parents: int
+    snapshots: int
+    past: int
+    resumed: set[Branch]
+
+    @classmethod
+    def of(cls, branches: list[Branch], already_resumed: set[Branch]) -> "_Load":
+        parents = {branch.parent for branch in branches if branch.parent}
+        resumed = {parent for parent in parents if parent.done} - already_resumed
+        return cls(
+            tokens=sum(len(branch.tokens) for branch in branches),
+            branches=len(branches),
+            parents=len(parents),
+            snapshots=len(resumed) + sum(branch.key is not None for branch in branches),
+            past=sum(branch.end for branch in resumed),
+            resumed=resumed,
+        )
+
+    def __add__(self, other: "_Load") -> "_Load":
+        return _Load(
+            self.tokens + other.tokens,
+            self.branches + other.branches,
+            self.parents + other.parents,
+            self.snapshots + other.snapshots,
+            self.past + other.past,
+            self.resumed | other.resumed,
+        )
+
+    def fits(self, budget: int, recurrent: bool) -> bool:
+        states_fit = not recurrent or (self.parents <= MAX_FORKS and self.snapshots <= MAX_SNAPSHOTS)
+        rows_fit = self.tokens <= budget and self.branches <= max_branches(budget)
+        return states_fit and rows_fit and self.past <= _MAX_PAST
 
 
 @dataclass
@@ -37,113 +98,58 @@ class Pass:
 
     runs: list[Run] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    answers: list[int] = field(default_factory=list)  # rows
-    prompts: list[list[int]] = field(default_factory=list)  # for each of those rows
+    answers: dict[Branch, int] = field(default_factory=dict)  # the row that ends each prompt
     past: list[Tensor] = field(default_factory=list)
-    snapshots: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # to load into slots 1, 2, ...
-    kept: list[tuple[Branch, Run]] = field(default_factory=list)  # to save for later passes
+    restored: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # snapshots, by slot
+    kept: dict[Branch, Run] = field(default_factory=dict)  # to save for later passes
     slots: int = 1
 
 
-def max_branches(budget: int) -> int:
-    """The most branches in a pass of `budget` tokens: room for any tree of real questions."""
-    return budget // 16 + 8
+def lay_out(taken: list[Branch], resumable: set[Branch], *, recurrent: bool) -> Pass:
+    """Place the branches depth first below their computed ancestors. Later passes resume at `resumable`."""
+    children: defaultdict[Branch | None, list[Branch]] = defaultdict(list)
+    for branch in _with_ancestors(taken):
+        children[branch.parent].append(branch)
+    lasting = _with_ancestors(branch for branch in taken if branch in resumable)
+    continued = {branch.parent for branch in taken}
 
-
-def plan(tree: TokenTree, budget: int, *, recurrent: bool) -> Iterator[Pass]:
-    """Passes of at most `budget` tokens. Run each, saving what it keeps, before asking for the next."""
-    queue = _flatten(tree, _STATE_COST if recurrent else 1)
-    left = sum(len(branch.tokens) for branch in queue)
-    while queue:
-        passes = -(-left // budget)
-        share = -(-left // passes)  # even shares, because a small last pass would waste the device
-        taken = _take(queue, share, max_branches(budget), MAX_FORKS if recurrent else budget)
-        left -= sum(len(branch.tokens) for branch in taken)
-        needed = queue[0].path() if queue else []
-        yield _lay_out(taken, set(needed), recurrent)
-
-
-def _flatten(tree: TokenTree, fork_cost: int) -> deque[Branch]:
-    """Branches in depth-first order. Shared tokens too few to pay for a fork are repeated below it."""
-    sizes: dict[Node, int] = {}
-    for node in reversed(tree.nodes()):
-        sizes[node] = len(node.tokens) + sum(sizes[child] for child in node.children.values())
-
-    branches: deque[Branch] = deque()
-    stack: list[tuple[Node, Branch | None, list[int]]] = [(tree.root, None, [])]
+    step, past_rows, scratch = Pass(), 0, 0
+    stack = [(branch, -1, 0) for branch in reversed(children[None])]
     while stack:
-        node, parent, repeated = stack.pop()
-        tokens = repeated + node.tokens
-        forks = len(tokens) * (len(node.children) + bool(node.prompts) - 1) >= fork_cost
-        if forks or node.prompts:
-            branches.append(Branch(tokens, parent, node.prompts))
-            if parent:
-                parent.waiting += 1
-        if forks:
-            parent, tokens = branches[-1], []
-        # The largest subtree goes last, so few ancestors wait with a snapshot at any time. Breaking ties
-        # by token makes the rows, and so the rounding, the same in whatever order the prompts came.
-        children = sorted(node.children.values(), key=lambda n: (sizes[n], n.tokens[0]), reverse=True)
-        stack += [(child, parent, tokens) for child in children]
-    return branches
+        branch, parent, source = stack.pop()
+        slot = 0
+        if recurrent and branch in (continued if branch.done else resumable):
+            slot, step.slots = step.slots, step.slots + 1
+        elif recurrent and branch in continued:
+            slot = scratch = scratch - 1
 
-
-def _take(queue: deque[Branch], tokens: int, runs: int, forks: int) -> list[Branch]:
-    """As much from the front of the queue as the limits allow, splitting the branch that crosses them."""
-    taken: list[Branch] = []
-    while queue and tokens and forks and len(taken) < runs:
-        branch = queue[0]
-        if len(branch.tokens) <= tokens:
-            queue.popleft()
+        if branch.done:
+            assert branch.kv is not None
+            run = Run(past_rows, past_rows + len(branch.tokens), parent, past=True)
+            if parent >= 0 and len(children[branch.parent]) == 1:  # however many turns, a chain is one run
+                run = step.runs.pop()._replace(stop=run.stop)
+            past_rows = run.stop
+            step.past.append(branch.kv)
+            if slot:
+                assert branch.snapshot
+                step.restored[slot] = branch.snapshot
         else:
-            rest, branch = branch, Branch(branch.tokens[:tokens], branch.parent, waiting=1)
-            rest.tokens, rest.parent = rest.tokens[tokens:], branch
-        taken.append(branch)
-        tokens -= len(branch.tokens)
-        forks -= branch.waiting > 0
-        if branch.parent:
-            branch.parent.waiting -= 1
-    return taken
-
-
-def _lay_out(taken: list[Branch], needed: set[Branch], recurrent: bool) -> Pass:
-    """Give the branches rows and state slots. Those in `needed` lie above work for a later pass."""
-    step = Pass()
-    parents = {branch.parent for branch in taken}
-    index: dict[Branch | None, int] = {None: -1}
-    slot: dict[Branch | None, int] = {None: 0}
-
-    # In depth-first order, all that a pass reads from earlier ones lies above its first branch.
-    row = 0
-    for branch in taken[0].path()[:-1]:
-        assert branch.kv is not None
-        index[branch] = len(step.runs)
-        step.runs.append(Run(row, row + len(branch.tokens), index[branch.parent], past=True))
-        step.past.append(branch.kv)
-        row += len(branch.tokens)
-        if branch.snapshot and branch in parents:
-            step.snapshots.append(branch.snapshot)
-            slot[branch] = step.slots
-            step.slots += 1
-        if not branch.waiting:
-            branch.snapshot = None
-
-    scratch = 0
-    for branch in taken:
-        if recurrent and branch.waiting:
-            slot[branch] = step.slots
-            step.slots += 1
-        elif recurrent and branch in parents:
-            slot[branch] = scratch = scratch - 1
-        index[branch] = len(step.runs)
-        start = len(step.tokens)
-        step.tokens += branch.tokens
-        source = slot[branch.parent] if recurrent else 0
-        run = Run(start, len(step.tokens), index[branch.parent], False, source, slot.get(branch, 0))
+            run = Run(len(step.tokens), len(step.tokens) + len(branch.tokens), parent, False, source, slot)
+            step.tokens += branch.tokens
+            if branch.prompts:
+                step.answers[branch] = run.stop - 1
+            if branch in lasting:
+                step.kept[branch] = run
+        stack += [(child, len(step.runs), slot) for child in reversed(children[branch])]
         step.runs.append(run)
-        if branch.prompts:
-            step.answers.append(run.stop - 1)
-            step.prompts.append(branch.prompts)
-        if branch in needed:
-            step.kept.append((branch, run))
     return step
+
+
+def _with_ancestors(branches: Iterable[Branch]) -> dict[Branch, None]:
+    found: dict[Branch, None] = {}
+    for branch in branches:
+        for ancestor in branch.lineage():
+            if ancestor in found:
+                break
+            found[ancestor] = None
+    return found

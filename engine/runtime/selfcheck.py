@@ -10,7 +10,9 @@ from torch import Tensor
 
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
+from engine.runtime.job import Job
 from engine.runtime.runner import Runner
+from engine.runtime.scheduler import Scheduler
 from engine.runtime.tree import TokenTree
 from engine_kernels import Kernels
 
@@ -26,11 +28,11 @@ def warm_up(decoder: Decoder, kernels: Kernels | None = None) -> None:
     def tokens(count: int) -> list[int]:
         return rng.choices(range(decoder.config.vocab), k=count)
 
-    tree, fork = TokenTree(), tokens(9)
-    tree.add(tokens(150), [tokens(1), tokens(65), fork + tokens(2), fork + tokens(30)])
+    fork = tokens(9)
+    job = Job(tokens(150), TokenTree([tokens(1), tokens(65), fork + tokens(2), fork + tokens(30)]), (0,))
     config = replace(decoder.config, recurrent=decoder.config.recurrent[:_LAYERS])
     weights = replace(decoder.weights, layers=decoder.weights.layers[:_LAYERS])
-    Runner(Decoder(config, weights, kernels or decoder.kernels), token_budget=160).logits(tree, [0])
+    Scheduler(Runner(Decoder(config, weights, kernels or decoder.kernels)), token_budget=160).run(job)
 
 
 def check_kernels(decoder: Decoder) -> None:

@@ -1,30 +1,26 @@
-"""Prompts as a tree in which every shared token appears once."""
+"""Token sequences as a tree in which every shared token appears once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     tokens: list[int]
     children: dict[int, "Node"] = field(default_factory=dict)  # by first token
-    prompts: list[int] = field(default_factory=list)  # those that end here
+    prompts: list[int] = field(default_factory=list)  # the sequences that end here, by index
 
 
 class TokenTree:
-    """A radix tree. Prompts are numbered in the order they are added."""
+    """A radix tree, whose root holds no token."""
 
-    def __init__(self) -> None:
+    def __init__(self, sequences: Iterable[list[int]]) -> None:
         self.root = Node([])
         self.tokens = 0
-        self.prompts = 0
-
-    def add(self, prefix: Sequence[int], suffixes: Sequence[Sequence[int]]) -> None:
-        """Add the prompt prefix + suffix for each suffix, reading the prefix only once."""
-        fork = self._extend(self.root, list(prefix))
-        for suffix in suffixes:
-            self._extend(fork, list(suffix)).prompts.append(self.prompts)
-            self.prompts += 1
+        for index, tokens in enumerate(sequences):
+            self._insert(tokens).prompts.append(index)
 
     def nodes(self) -> list[Node]:
         """Every node, parents before their children."""
@@ -33,21 +29,26 @@ class TokenTree:
             nodes += node.children.values()
         return nodes
 
-    def _extend(self, node: Node, tokens: list[int]) -> Node:
-        """The node that ends `tokens` below `node`."""
-        at = 0
+    def _insert(self, tokens: list[int]) -> Node:
+        """The node at which `tokens` end."""
+        node, at = self.root, 0
         while at < len(tokens):
             first = tokens[at]
             child = node.children.get(first)
             if child is None:
                 child = node.children[first] = Node(tokens[at:])
                 self.tokens += len(child.tokens)
-            elif (ahead := tokens[at : at + len(child.tokens)]) != child.tokens:
-                pairs = enumerate(zip(ahead, child.tokens, strict=False))
-                shared = next((i for i, (ours, theirs) in pairs if ours != theirs), len(ahead))
+            elif (shared := shared_length(tokens[at : at + len(child.tokens)], child.tokens)) < len(
+                child.tokens
+            ):
                 below, child = child, Node(child.tokens[:shared])
                 below.tokens = below.tokens[shared:]
                 child.children[below.tokens[0]] = below
                 node.children[first] = child
             node, at = child, at + len(child.tokens)
         return node
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """The length of the longest common prefix."""
+    return len(a) if a == b else next(compress(count(), map(ne, a, b)), min(len(a), len(b)))

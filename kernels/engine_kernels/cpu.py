@@ -1,13 +1,9 @@
 """Fast CPU operators: oneDNN matmuls, flash attention merged by log-sum-exp, and compiled glue."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from engine_kernels import Kernels, convolution, matmul, norm, rope
+from engine_kernels import Kernels
 from engine_kernels.attention import apply_gate
 from engine_kernels.layout import Layout
 

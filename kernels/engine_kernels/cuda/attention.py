@@ -26,7 +26,11 @@ def _attend(
 
     chunk = tl.load(counts + 3) - 1 - tl.program_id(1)  # later chunks see more keys, so they start first
     while chunk >= 0:
-        start, stop, run = tl.load(chunks + chunk * 3), tl.load(chunks + chunk * 3 + 1), tl.load(chunks + chunk * 3 + 2)
+        start, stop, run = (
+            tl.load(chunks + chunk * 3),
+            tl.load(chunks + chunk * 3 + 1),
+            tl.load(chunks + chunk * 3 + 2),
+        )
         if start + first // group < stop:
             rows = (start + queries // group)[:, None]
             query = tl.load(q + rows * H * D + columns, rows < stop, 0.0)
@@ -42,7 +46,11 @@ def _attend(
                 source = tl.where(is_past, past, kv) + kv_head * D
                 for at in range(begin, end, KEYS):
                     keys = at + tl.arange(0, KEYS)
-                    block = source + tl.cast(at, tl.int64) * 2 * KV * D + (tl.arange(0, KEYS)[:, None] * 2 * KV * D + dims)
+                    block = (
+                        source
+                        + tl.cast(at, tl.int64) * 2 * KV * D
+                        + (tl.arange(0, KEYS)[:, None] * 2 * KV * D + dims)
+                    )
                     scores = dot(query, tl.trans(tl.load(block, keys[:, None] < end, 0.0)))
                     scores = tl.where(keys[None, :] < visible, scores * scale, -float("inf"))
                     higher = tl.maximum(peak, tl.max(scores, 1))
@@ -66,7 +74,9 @@ def _tiles(dim: int, dtype: torch.dtype, roomy: bool) -> dict[str, int]:
     return {"QUERIES": 64, "KEYS": 64 if dim < 256 else 32, "num_warps": 4, "num_stages": 2}
 
 
-def attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Layout, *, roomy: bool) -> Tensor:
+def attend(
+    q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Layout, *, roomy: bool
+) -> Tensor:
     _, heads, dim = q.shape
     kv_heads = kv.shape[1] // 2
     out = torch.empty_like(q)

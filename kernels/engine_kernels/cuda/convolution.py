@@ -33,7 +33,9 @@ def _convolve(
                 earlier = _row(x, stride, tails, width, tl.load(history + start * TAIL + age))
                 window += (tl.load(earlier + columns, inside),)
             for i in tl.static_range(ROWS):
-                window += (tl.load(x + (start + i) * stride + columns, heads < tl.where(start + i < stop, H, 0)),)
+                window += (
+                    tl.load(x + (start + i) * stride + columns, heads < tl.where(start + i < stop, H, 0)),
+                )
             slot = tl.load(keep + stop - 1)
 
             for i in tl.static_range(ROWS):

@@ -12,8 +12,8 @@ from torch import Tensor
 from engine_kernels.cuda.common import chunk_programs, dot
 from engine_kernels.layout import CHUNK, MAX_FORKS, Layout
 
-
 _PREPARE = {"num_warps": 4}
+
 
 @triton.jit
 def _prepare(
@@ -116,7 +116,15 @@ def _tiles(dim: int, dtype: torch.dtype, roomy: bool, leaves: int) -> dict[str, 
 
 
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, gates: Tensor, decay: Tensor, states: Tensor, layout: Layout, *, roomy: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    decay: Tensor,
+    states: Tensor,
+    layout: Layout,
+    *,
+    roomy: bool,
 ) -> Tensor:
     rows, heads, dim = v.shape
     assert q.stride(0) == k.stride(0) == v.stride(0)

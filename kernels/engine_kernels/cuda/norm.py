@@ -28,7 +28,9 @@ def add_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Te
 
 
 @triton.jit
-def _gated_norm(x, gate, weight, out, eps, gate_stride, H: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr):
+def _gated_norm(
+    x, gate, weight, out, eps, gate_stride, H: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     dims = tl.arange(0, D)[None, :]

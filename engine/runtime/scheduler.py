@@ -1,0 +1,151 @@
+"""Turning the jobs in hand into one pass after another."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import torch
+
+from engine.errors import EngineError, NumericalError, OutOfMemoryError
+from engine.runtime.branch import Branch, grow, pending
+from engine.runtime.cache import PrefixCache, attach
+from engine.runtime.job import Job
+from engine.runtime.plan import choose, lay_out
+from engine.runtime.runner import Runner
+
+_FORK_COST = 8  # a recurrent state at a fork takes about as long as computing this many tokens
+_PATIENCE = 3  # passes in a row that may go to shorter jobs than the oldest
+_SMALLEST_RETRY = 16  # tokens
+
+
+@dataclass
+class Totals:
+    """Counts since the engine was loaded."""
+
+    passes: int = 0
+    jobs_in_passes: int = 0
+    computed_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class Scheduler:
+    """Not thread-safe: one thread owns it, and with it the device."""
+
+    def __init__(self, runner: Runner, token_budget: int, cache_bytes: int = 0) -> None:
+        self.runner, self.token_budget = runner, token_budget
+        self.cache = PrefixCache(cache_bytes)
+        self.totals = Totals()
+        self.jobs: list[Job] = []  # oldest first
+        self._recurrent = any(runner.decoder.config.recurrent)
+        self._budget = token_budget  # lowered while memory is short
+        self._passed_over = 0
+        self._waiting_keys: set[Branch] = set()  # keyed branches that are not yet computed
+        self._snapshots: set[Branch] = set()
+
+    def run(self, job: Job) -> np.ndarray:
+        """Do one job on this thread."""
+        self.admit(job)
+        while self.jobs:
+            self.step()
+        return job.future.result()
+
+    def admit(self, job: Job) -> None:
+        base, tip = attach(job, chain(self.cache, self._waiting_keys), recurrent=self._recurrent)
+        if base:
+            job.cached_tokens = base.end
+            self.cache.touch(base)
+        if tip:
+            self._waiting_keys.update(branch for branch in pending([tip]) if branch.key)
+        stem = job.prefix[tip.end if tip else 0 :]
+        job.ends = grow(tip, stem, job.suffixes, _FORK_COST if self._recurrent else 1)
+        self.totals.cached_tokens += job.cached_tokens
+        self.jobs.append(job)
+
+    def step(self) -> None:
+        """Run one pass, and settle the jobs that it finishes or fails."""
+        if queues := {job: pending(job.ends) for job in self.jobs if not job.future.done()}:
+            taken = choose(self._in_order(queues), self._budget, recurrent=self._recurrent)
+            chosen = set(taken)
+            # A split leaves the taken part as the parent of a queued branch.
+            served = [job for job, queue in queues.items() if {queue[0], queue[0].parent} & chosen]
+            self._passed_over = 0 if served[0] is next(iter(queues)) else self._passed_over + 1
+            resumable = {b.parent for queue in queues.values() for b in queue if b.parent and b not in chosen}
+            try:
+                self._compute(taken, resumable, served)
+            except (RuntimeError, MemoryError) as error:
+                if not _is_out_of_memory(error):
+                    raise
+                self._make_room(taken, served)
+        self._sweep()
+
+    def _in_order(self, queues: dict[Job, list[Branch]]) -> list[list[Branch]]:
+        """Least work first, so a short job never waits out a long one; by age once the oldest has waited."""
+        if self._passed_over >= _PATIENCE:
+            return list(queues.values())
+        return sorted(queues.values(), key=lambda queue: sum(len(branch.tokens) for branch in queue))
+
+    def _compute(self, taken: list[Branch], resumable: set[Branch], served: list[Job]) -> None:
+        cacheable = [branch for branch in taken if branch.key and self.cache.budget]
+        step = lay_out(taken, resumable.union(cacheable), recurrent=self._recurrent)
+        reads = defaultdict(list)
+        for job, end in ((job, end) for job in served for end in job.ends if end in step.answers):
+            reads[job.token_ids].append(end)
+        logits = self.runner.run(step, reads)
+
+        self.totals.passes += 1
+        self.totals.jobs_in_passes += len(served)
+        self.totals.computed_tokens += len(step.tokens)
+        for branch in taken:
+            branch.done = True
+        self._snapshots.update(branch for branch in step.kept if branch.snapshot)
+        for branch in cacheable:
+            self.cache.add(branch)
+        for job in served:
+            job.rows |= {prompt: logits[end] for end in job.ends if end.done for prompt in end.prompts}
+            job.ends = [end for end in job.ends if not end.done]
+            if not job.ends:
+                job.settle(self._outcome(job))
+
+    def _outcome(self, job: Job) -> np.ndarray | EngineError:
+        logits = np.stack([job.rows[prompt] for prompt in range(len(job.rows))])
+        if np.isfinite(logits).all():
+            return logits
+        advice = "; float16 may have overflowed, so try bfloat16" * (
+            self.runner.decoder.dtype == torch.float16
+        )
+        return NumericalError(f"the model produced a logit that is not finite{advice}")
+
+    def _make_room(self, taken: list[Branch], served: list[Job]) -> None:
+        """Empty the cache and halve the passes. Fail a job only when the least of it does not fit."""
+        for branch in taken:
+            branch.kv = branch.snapshot = None
+        tokens = sum(len(branch.tokens) for branch in taken)
+        if tokens <= _SMALLEST_RETRY and not self.cache.bytes:
+            # What the other jobs hold may be the cause, so the one that holds most goes.
+            largest = max(served, key=lambda job: job.tokens)
+            largest.settle(OutOfMemoryError(f"a request of {largest.tokens:,} tokens does not fit in memory"))
+        self.cache.shrink(0)
+        self._budget = min(self._budget, max(tokens // 2, _SMALLEST_RETRY))
+
+    def _sweep(self) -> None:
+        """Forget settled and cancelled jobs, and the snapshots that nothing can resume from any more."""
+        for job in self.jobs:
+            if job.future.done():
+                job.ends = []
+                self._budget = self.token_budget
+        self.jobs = [job for job in self.jobs if job.ends]
+        waiting = pending([end for job in self.jobs for end in job.ends])
+        self._waiting_keys = {branch for branch in waiting if branch.key}
+        parents = {branch.parent for branch in waiting}
+        for branch in [b for b in self._snapshots if b not in parents and b not in self.cache]:
+            branch.snapshot = None
+            self._snapshots.remove(branch)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Only CUDA has an exception class for it.
+    signs = "out of memory", "can't allocate memory", "not enough memory"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        sign in str(error) for sign in signs
+    )

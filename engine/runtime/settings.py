@@ -1,0 +1,71 @@
+"""Load options, checked and with `auto` resolved for this machine."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from engine.errors import ModelError
+from engine_kernels import cpu
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# Large enough for the matmuls to reach their full rate, and no larger: new work waits for a pass to end.
+_TOKEN_BUDGETS = {"cuda": 4096, "mps": 1024, "cpu": 1024}
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    tune: bool
+    token_budget: int
+    cache_bytes: int | None  # None depends on the memory left after loading
+
+    @classmethod
+    def resolve(
+        cls,
+        device: str,
+        dtype: str,
+        *,
+        tune: bool = True,
+        token_budget: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> Self:
+        place = _device(device)
+        if dtype == "auto":
+            dtype = "bfloat16" if _has_native_bf16(place) else "float32"
+        if dtype not in _DTYPES:
+            raise ModelError(f"dtype must be auto, {', '.join(_DTYPES)}; got {dtype!r}")
+        if token_budget is None:
+            token_budget = _TOKEN_BUDGETS[place.type]
+        require_count("token_budget", token_budget)
+        if cache_bytes is not None:
+            require_count("cache_bytes", cache_bytes, least=0)
+        return cls(place, _DTYPES[dtype], tune, token_budget, cache_bytes)
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if type(value) is not int or value < least:
+        raise ModelError(f"{name} must be an integer of at least {least}; got {value!r}")
+
+
+def _device(name: str) -> torch.device:
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if name == "auto":
+        name = next(kind for kind, count in counts.items() if count)
+    kind, _, number = str(name).partition(":")
+    if kind not in counts or (number and not number.isdecimal()):
+        raise ModelError(f"device must be auto, cuda, cuda:N, mps or cpu; got {name!r}")
+    if int(number or 0) >= counts[kind]:
+        raise ModelError(f"the device {name} is not available")
+    if kind == "cuda":
+        return torch.device(kind, int(number or torch.cuda.current_device()))
+    return torch.device(kind)
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return cpu.has_native_bf16()
