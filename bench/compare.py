@@ -46,10 +46,10 @@ def race(
     field: Mapping[str, peers.Contender], workload: Workload, vocab: int, floor: Floor, rounds: int
 ) -> dict[str, Any]:
     """Median wall times, and how ours compares. In each round everyone answers the same new request."""
-    rng = random.Random(0)
-    for contender in field.values():  # one question warms a peer up without doubling its time
+    rng = random.Random()  # unseeded, so that no workload finds another's state in a cache
+    for contender in field.values():  # two questions warm a peer up without doubling its time
         state, questions = workload.draw(rng, vocab)
-        contender(state, questions[:1])
+        contender(state, questions[:2])
     times: dict[str, list[float]] = {name: [] for name in field}
     for _ in range(rounds):
         request = workload.draw(rng, vocab)

@@ -24,7 +24,7 @@ class Floor:
         weights = sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2)
         size = 2048 if device.type == "cpu" else 8192
         x = torch.randn(size, size, device=device, dtype=dtype)
-        ops = cpu.library_kernels(dtype, prepack=True) if device.type == "cpu" else Kernels()
+        ops = cpu.cpu_kernels(dtype, prepack=True) if device.type == "cpu" else Kernels()
         packed = ops.pack(x)
         block = torch.ones(1 << 28, device=device)
         return cls(

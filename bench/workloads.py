@@ -1,4 +1,4 @@
-"""The requests that are timed: a new state, then questions, as token counts."""
+"""The requests that are timed: a state, then questions, as token counts."""
 
 import random
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ LABELS = [32, 33, 34, 35]
 class Workload:
     state: int
     questions: tuple[int, ...]
+    same_state: bool = False  # every request has the one state, so a cache can hold it
 
     @classmethod
     def named(cls, name: str) -> "Workload":
@@ -21,12 +22,14 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        return self.state + sum(self.questions)
+        """Those that must be computed."""
+        return (0 if self.same_state else self.state) + sum(self.questions)
 
     def draw(self, rng: random.Random, vocab: int) -> tuple[list[int], list[list[int]]]:
-        """A fresh state and questions that share no token, so nothing is saved by luck or by a cache."""
+        """A state, and questions that share no token, so that nothing is saved by luck."""
         firsts = rng.sample(range(vocab), len(self.questions))
-        return rng.choices(range(vocab), k=self.state), [
+        state = (random.Random(0) if self.same_state else rng).choices(range(vocab), k=self.state)
+        return state, [
             [first, *rng.choices(range(vocab), k=length - 1)]
             for first, length in zip(firsts, self.questions, strict=True)
         ]
@@ -35,6 +38,7 @@ class Workload:
 WORKLOADS = {
     "short": Workload(30, (50,) * 6),
     "long": Workload(2200, (50,) * 5),
+    "cached": Workload(2200, (50,) * 5, same_state=True),
     "wide": Workload(300, (50,) * 128),
     "ticket": Workload(170, (33, 62, 45, 52)),
     "fanout": Workload(1000, (33, 62, 45, 52) * 4),

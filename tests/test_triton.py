@@ -13,14 +13,14 @@ from engine.model.decoder import Decoder
 from engine.runtime.graphs import Graphs, Recorder
 from engine.runtime.selfcheck import check_kernels
 from engine_kernels import Kernels
-from engine_kernels.cuda import triton_kernels
+from engine_kernels.cuda import Chip, triton_kernels
 from engine_kernels.layout import TAIL, Capacity, Layout, Run, tabulate
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
-TRITON = triton_kernels(
-    torch.cuda.get_device_properties().shared_memory_per_block_optin if ON_GPU else 1 << 18
-)
+# Few processors, so that small inputs reach the tiles meant for large ones.
+CHIP = Chip.of(torch.cuda.get_device_capability()[0], 4) if ON_GPU else Chip(4, hopper=True, overlap=False)
+TRITON = triton_kernels(CHIP)
 PLAIN = Kernels()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | ({torch.bfloat16: 1.5e-2} if ON_GPU else {})
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
@@ -73,8 +73,14 @@ def assert_matches(name, dtype, *arguments):
 
 @each_dtype
 @pytest.mark.parametrize("width", [48, 2560])
-def test_add_norm(width, dtype):
-    assert_matches("add_norm", dtype, randn(5, width), randn(5, width, dtype=dtype), randn(width), 1e-6)
+def test_normalize(width, dtype):
+    assert_matches("normalize", dtype, randn(5, width), randn(width), 1e-6, dtype)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE if ON_GPU else [torch.float32], ids=str)  # mixed types need cuBLAS
+def test_add_linear(dtype):
+    layer = randn(5, 80, dtype=dtype), randn(48, 80, dtype=dtype) / 9, randn(48, dtype=dtype)
+    assert_matches("add_linear", dtype, randn(5, 48), *layer)
 
 
 @each_dtype
@@ -85,7 +91,7 @@ def test_gated_norm(heads, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize(("rows", "width"), [(5, 80), (300, 1104)])
+@pytest.mark.parametrize(("rows", "width"), [(5, 80), (2100, 144)])
 def test_swiglu(rows, width, dtype):
     assert_matches("swiglu", dtype, randn(rows, 48, dtype=dtype), randn(2 * width, 48, dtype=dtype) / 7)
 

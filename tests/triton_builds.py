@@ -8,6 +8,7 @@ that nothing in it waits for the device or takes a shape from a value.
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,8 +21,9 @@ from bench.shapes import shape_config
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
 from engine.model.weights import Loader
-from engine_kernels.cuda import triton_kernels
+from engine_kernels.cuda import Chip, triton_kernels
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
+from engine_kernels.matmul import add_linear
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
@@ -39,11 +41,12 @@ class Blank:
         pass
 
 
-def launches(shape, chip, dtype, rows=1024):
+def launches(shape, chip, dtype, rows):
     with tempfile.TemporaryDirectory() as folder:
         shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
         config = read_config(Path(folder))
-    kernels = triton_kernels(SHARED_BYTES[chip])
+    # cuBLAS's mixed-precision addmm has no meta version.
+    kernels = replace(triton_kernels(Chip.of(chip // 10, 132)), add_linear=add_linear)
     decoder = Decoder(
         config, Loader(Blank(), config, torch.device("meta"), dtype, kernels.pack).load(), kernels
     )
@@ -80,7 +83,7 @@ if __name__ == "__main__":
     chip, dtype, *shapes = int(sys.argv[1]), getattr(torch, sys.argv[2]), *sys.argv[3:]
     builds = {}
     for shape in shapes:
-        for launch in launches(shape, chip, dtype):
+        for launch in launches(shape, chip, dtype, 64) + launches(shape, chip, dtype, 4096):
             binary = build(*launch, chip)
             builds[binary.hash] = binary
     for binary in builds.values():

@@ -9,7 +9,6 @@ from engine.model.config import Config, DeltaConfig
 from engine.model.weights import Attention, DeltaNet, Weights
 from engine_kernels import Kernels
 from engine_kernels.layout import TAIL, Layout
-from engine_kernels.norm import rms_norm
 
 _HEAD_BLOCK = 8192  # rows of the head held in fp32 at once
 
@@ -54,20 +53,19 @@ class Decoder:
         attention_memory = zip(memory.kv, pasts, strict=True)
         recurrent_memory = zip(memory.states, memory.tails, strict=True)
 
-        update = self.weights.embedding.index_select(0, layout.tokens)
-        residual = torch.zeros_like(update, dtype=torch.float32)
+        residual = self.weights.embedding.index_select(0, layout.tokens).float()
         for layer in layers:
-            x = ops.add_norm(residual, update, layer.mixer_norm, eps)
+            x = ops.normalize(residual, layer.mixer_norm, eps, self.dtype)
             if isinstance(layer.mixer, Attention):
                 x = self._attention(layer.mixer, x, *rope, *next(attention_memory), layout)
             else:
                 x = self._delta_net(layer.mixer, x, *next(recurrent_memory), layout)
             if layer is layers[-1]:  # nothing reads the other rows again
                 x, residual = x.index_select(0, layout.answers), residual.index_select(0, layout.answers)
-            update = ops.linear(x.flatten(1), layer.mixer.out, layer.mixer.out_bias)
-            x = ops.add_norm(residual, update, layer.mlp_norm, eps)
-            update = ops.linear(ops.swiglu(x, layer.gate_up), layer.down)
-        return rms_norm(residual.add_(update), self.weights.norm, eps)
+            ops.add_linear(residual, x.flatten(1), layer.mixer.out, layer.mixer.out_bias)
+            x = ops.normalize(residual, layer.mlp_norm, eps, self.dtype)
+            ops.add_linear(residual, ops.swiglu(x, layer.gate_up), layer.down)
+        return ops.normalize(residual, self.weights.norm, eps, torch.float32)
 
     def logits(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
         """Only the named rows of the head, in fp32: half precision rounds different inputs into ties."""

@@ -60,6 +60,8 @@ def grow(base: Branch | None, stem: list[int], tree: TokenTree, fork_cost: int) 
         branch = Branch(repeated + node.tokens, parent, node.prompts)
         if node.prompts:
             ends.append(branch)
+        if not node.children:
+            continue
         forks = len(branch.tokens) * (len(node.children) + bool(node.prompts) - 1) >= fork_cost
         # The largest subtree goes last, so few ancestors wait with a snapshot at any time. Breaking ties
         # by token makes the rows, and so the rounding, the same in whatever order the prompts came.
@@ -77,5 +79,6 @@ def pending(ends: list[Branch]) -> list[Branch]:
             if branch.done or branch in order:
                 break
             missing.append(branch)
-        order |= dict.fromkeys(reversed(missing))
+        while missing:
+            order[missing.pop()] = None
     return list(order)

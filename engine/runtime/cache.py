@@ -1,9 +1,11 @@
 """Computed prefixes that outlive their request."""
 
 from array import array
+from bisect import bisect
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from hashlib import sha256
+from operator import methodcaller
 
 from engine.runtime.branch import Branch
 from engine.runtime.job import Job
@@ -26,37 +28,45 @@ class PrefixCache:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.bytes = 0
-        self._entries: OrderedDict[Branch, int] = OrderedDict()  # each with the bytes that only it holds
+        self.entries: OrderedDict[bytes, Branch] = OrderedDict()
         self._holders: Counter[Branch] = Counter()
 
-    def __iter__(self) -> Iterator[Branch]:
-        return iter(self._entries)
-
     def __contains__(self, branch: Branch) -> bool:
-        return branch in self._entries
+        return branch.key is not None and self.entries.get(branch.key) is branch
 
     def touch(self, branch: Branch) -> None:
-        if branch in self._entries:
-            self._entries.move_to_end(branch)
+        if branch.key in self.entries:
+            self.entries.move_to_end(branch.key)
 
-    def add(self, branch: Branch) -> None:
-        own = len(branch.key or b"") + sum(tensor.nbytes for tensor in branch.snapshot or ())
-        if own + sum(map(_bytes, branch.lineage())) > self.budget:
-            return  # it would push everything out, and then itself
-        self._entries[branch] = own
-        self.bytes += own + sum(_bytes(part) for part in branch.lineage() if part not in self._holders)
+    def add(self, branch: Branch) -> list[Branch]:
+        """Returns the entries that left to make room."""
+        assert branch.key and branch.key not in self.entries
+        if _entry_bytes(branch) + sum(map(_bytes, branch.lineage())) > self.budget:
+            return []  # it would push everything out, and then itself
+        self.entries[branch.key] = branch
+        self.bytes += _entry_bytes(branch) + sum(
+            _bytes(b) for b in branch.lineage() if b not in self._holders
+        )
         self._holders.update(branch.lineage())
-        self.shrink(self.budget)
+        return self.shrink(self.budget)
 
-    def shrink(self, size: int) -> None:
+    def shrink(self, size: int) -> list[Branch]:
+        """Returns the entries that left."""
+        evicted = []
         while self.bytes > size:
-            branch, own = self._entries.popitem(last=False)
-            self.bytes -= own
+            _, branch = self.entries.popitem(last=False)
+            evicted.append(branch)
+            self.bytes -= _entry_bytes(branch)
             for part in branch.lineage():
                 self._holders[part] -= 1
                 if not self._holders[part]:
                     del self._holders[part]
                     self.bytes -= _bytes(part)
+        return evicted
+
+
+def _entry_bytes(branch: Branch) -> int:
+    return len(branch.key or b"") + sum(tensor.nbytes for tensor in branch.snapshot or ())
 
 
 def _bytes(branch: Branch) -> int:
@@ -64,8 +74,10 @@ def _bytes(branch: Branch) -> int:
     return branch.kv.nbytes + len(branch.tokens) * _HOST_BYTES_PER_TOKEN
 
 
-def attach(job: Job, known: Iterable[Branch], *, recurrent: bool) -> tuple[Branch | None, Branch | None]:
-    """Find what a job's prefix shares with branches that are cached or waiting to be computed.
+def attach(
+    job: Job, known: Mapping[bytes, Branch], *, recurrent: bool
+) -> tuple[Branch | None, Branch | None]:
+    """Find what a job's prefix shares with the keyed branches that are cached or waiting to be computed.
 
     Returns the branch that it resumes from, and the last of the new keyed branches hung below that.
     """
@@ -74,23 +86,19 @@ def attach(job: Job, known: Iterable[Branch], *, recurrent: bool) -> tuple[Branc
     def key_at(length: int) -> bytes:
         return key[: _SCOPE_BYTES + length * _TOKEN_BYTES]
 
-    keyed = [(branch.key, branch) for branch in known if branch.key]
-    base = max((b for other, b in keyed if key.startswith(other)), key=lambda b: b.end, default=None)
+    base = known.get(max(filter(key.startswith, known), key=len, default=b""))
     marks = {job.preamble, *job.marks, len(job.prefix)}
 
     # Another prefix may go on with this one, and part from it at a place that nobody marked.
     reach = max(base.end if base else 0, job.preamble) + MIN_GAIN
-    further = key_at(reach)
-    if reach <= len(job.prefix) and (rivals := [pair for pair in keyed if pair[0].startswith(further)]):
-        # The longest match is next to the key in sorted order.
-        sides = [pair for pair in rivals if pair[0] < key], [pair for pair in rivals if pair[0] > key]
-        nearest = [
-            pick(side, key=lambda p: p[0]) for pick, side in zip((max, min), sides, strict=True) if side
-        ]
-        shared, rival = max(((shared_length(key, other), b) for other, b in nearest), key=lambda p: p[0])
+    if reach <= len(job.prefix) and (
+        rivals := sorted(filter(methodcaller("startswith", key_at(reach)), known))
+    ):
+        at = bisect(rivals, key)  # the longest match lies next to the key
+        shared, rival = max((shared_length(key, other), other) for other in rivals[max(at - 1, 0) : at + 1])
         length = (shared - _SCOPE_BYTES) // _TOKEN_BYTES
         marks.add(length)
-        if cut := _cut(rival, length, recurrent):
+        if cut := _cut(known[rival], length, recurrent):
             base = cut
             if not cut.done:
                 cut.key = key_at(length)

@@ -1,6 +1,6 @@
 """Running one pass on the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,23 +18,33 @@ TokenIds = tuple[int, ...] | range
 class Runner:
     def __init__(self, decoder: Decoder, graphs: Graphs | None = None) -> None:
         self.decoder, self.graphs = decoder, graphs
+        self.runs_ahead = decoder.device.type == "cuda"  # `launch` returns while the device still works
 
     @torch.inference_mode()
-    def run(self, step: Pass, reads: Mapping[TokenIds, list[Branch]]) -> dict[Branch, np.ndarray]:
-        """Compute the pass, save what it keeps, and return each read branch's logits for its token ids."""
+    def launch(
+        self, step: Pass, reads: Mapping[TokenIds, list[Branch]]
+    ) -> Callable[[], dict[Branch, np.ndarray]]:
+        """Start the pass, and the saving of what it keeps.
+
+        The function returned waits for it, and gives each read branch's logits for its token ids.
+        """
         hidden = self._forward(step)
         answer = {branch: index for index, branch in enumerate(step.answers)}
         blocks = []
         for token_ids, branches in reads.items():
             rows = hidden.index_select(0, self._upload([answer[branch] for branch in branches]))
-            blocks.append(self.decoder.logits(rows, self._upload(token_ids)))
-        if not blocks:
-            hidden[0, 0].item()  # wait all the same, so that new work is never queued behind many passes
-        return {
-            branch: row
-            for branches, block in zip(reads.values(), blocks, strict=True)
-            for branch, row in zip(branches, block.cpu().numpy(), strict=True)
-        }
+            logits = self.decoder.logits(rows, self._upload(token_ids))
+            blocks.append((branches, logits.to("cpu", non_blocking=self.runs_ahead)))
+        finished = torch.cuda.current_stream().record_event() if self.runs_ahead else None
+
+        def collect() -> dict[Branch, np.ndarray]:
+            if finished:
+                finished.synchronize()
+            return {
+                b: row for branches, block in blocks for b, row in zip(branches, block.numpy(), strict=True)
+            }
+
+        return collect
 
     def _forward(self, step: Pass) -> Tensor:
         decoder = self.decoder
@@ -51,8 +61,10 @@ class Runner:
         return hidden
 
     def _upload(self, values: Sequence[int] | np.ndarray) -> Tensor:
-        device = self.decoder.device
-        return torch.from_numpy(np.asarray(values, np.int32)).to(device, non_blocking=device.type == "cuda")
+        tensor = torch.from_numpy(np.asarray(values, np.int32))
+        if self.runs_ahead:  # a copy from pageable memory may wait for the device
+            tensor = tensor.pin_memory()
+        return tensor.to(self.decoder.device, non_blocking=self.runs_ahead)
 
 
 def _restore(step: Pass, memory: Memory) -> Memory:

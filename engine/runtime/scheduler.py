@@ -1,8 +1,9 @@
 """Turning the jobs in hand into one pass after another."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from engine.runtime.branch import Branch, grow, pending
 from engine.runtime.cache import PrefixCache, attach
 from engine.runtime.job import Job
 from engine.runtime.plan import choose, lay_out
-from engine.runtime.runner import Runner
+from engine.runtime.runner import Runner, TokenIds
 
 _FORK_COST = 8  # a recurrent state at a fork takes about as long as computing this many tokens
 _PATIENCE = 3  # passes in a row that may go to shorter jobs than the oldest
@@ -40,8 +41,11 @@ class Scheduler:
         self._recurrent = any(runner.decoder.config.recurrent)
         self._budget = token_budget  # lowered while memory is short
         self._passed_over = 0
-        self._waiting_keys: set[Branch] = set()  # keyed branches that are not yet computed
-        self._snapshots: set[Branch] = set()
+        self._waiting: dict[bytes, Branch] = {}  # keyed branches that are not yet computed
+        self._uncached: set[Branch] = set()  # those that may hold a snapshot outside the cache
+        self._in_flight: Callable[[], None] | None = (
+            None  # waits for a launched pass and hands out its logits
+        )
 
     def run(self, job: Job) -> np.ndarray:
         """Do one job on this thread."""
@@ -51,33 +55,46 @@ class Scheduler:
         return job.future.result()
 
     def admit(self, job: Job) -> None:
-        base, tip = attach(job, chain(self.cache, self._waiting_keys), recurrent=self._recurrent)
+        base, tip = attach(job, self._waiting | self.cache.entries, recurrent=self._recurrent)
         if base:
             job.cached_tokens = base.end
             self.cache.touch(base)
         if tip:
-            self._waiting_keys.update(branch for branch in pending([tip]) if branch.key)
+            self._waiting |= {branch.key: branch for branch in pending([tip]) if branch.key}
         stem = job.prefix[tip.end if tip else 0 :]
         job.ends = grow(tip, stem, job.suffixes, _FORK_COST if self._recurrent else 1)
         self.totals.cached_tokens += job.cached_tokens
         self.jobs.append(job)
 
     def step(self) -> None:
-        """Run one pass, and settle the jobs that it finishes or fails."""
-        if queues := {job: pending(job.ends) for job in self.jobs if not job.future.done()}:
-            taken = choose(self._in_order(queues), self._budget, recurrent=self._recurrent)
-            chosen = set(taken)
-            # A split leaves the taken part as the parent of a queued branch.
-            served = [job for job, queue in queues.items() if {queue[0], queue[0].parent} & chosen]
-            self._passed_over = 0 if served[0] is next(iter(queues)) else self._passed_over + 1
-            resumable = {b.parent for queue in queues.values() for b in queue if b.parent and b not in chosen}
-            try:
-                self._compute(taken, resumable, served)
-            except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
-                    raise
-                self._make_room(taken, served)
+        """Launch a pass, and settle the jobs of one that has ended.
+
+        On a GPU that is the pass before, so the device always has its next pass while the host plans.
+        """
+        ended, self._in_flight = self._in_flight, self._launch()
+        if not self.runner.runs_ahead:
+            ended, self._in_flight = self._in_flight, None
+        if ended:
+            ended()
         self._sweep()
+
+    def _launch(self) -> Callable[[], None] | None:
+        queues = {job: pending(job.ends) for job in self.jobs if job.ends and not job.future.done()}
+        if not queues:
+            return None
+        taken = choose(self._in_order(queues), self._budget, recurrent=self._recurrent)
+        chosen = set(taken)
+        # A split leaves the taken part as the parent of a queued branch.
+        served = [job for job, queue in queues.items() if queue[0] in chosen or queue[0].parent in chosen]
+        self._passed_over = 0 if served[0] is next(iter(queues)) else self._passed_over + 1
+        resumable = {b.parent for queue in queues.values() for b in queue if b.parent and b not in chosen}
+        try:
+            return self._compute(taken, resumable, served)
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error):
+                raise
+        self._make_room(taken, served)
+        return None
 
     def _in_order(self, queues: dict[Job, list[Branch]]) -> list[list[Branch]]:
         """Least work first, so a short job never waits out a long one; by age once the oldest has waited."""
@@ -85,26 +102,35 @@ class Scheduler:
             return list(queues.values())
         return sorted(queues.values(), key=lambda queue: sum(len(branch.tokens) for branch in queue))
 
-    def _compute(self, taken: list[Branch], resumable: set[Branch], served: list[Job]) -> None:
+    def _compute(self, taken: list[Branch], resumable: set[Branch], served: list[Job]) -> Callable[[], None]:
         cacheable = [branch for branch in taken if branch.key and self.cache.budget]
         step = lay_out(taken, resumable.union(cacheable), recurrent=self._recurrent)
-        reads = defaultdict(list)
-        for job, end in ((job, end) for job in served for end in job.ends if end in step.answers):
-            reads[job.token_ids].append(end)
-        logits = self.runner.run(step, reads)
+        ending = {job: [end for end in job.ends if end in step.answers] for job in served}
+        reads: defaultdict[TokenIds, list[Branch]] = defaultdict(list)
+        for job, ends in ending.items():
+            if ends:
+                reads[job.token_ids] += ends
+        collect = self.runner.launch(step, reads)
 
         self.totals.passes += 1
         self.totals.jobs_in_passes += len(served)
         self.totals.computed_tokens += len(step.tokens)
         for branch in taken:
             branch.done = True
-        self._snapshots.update(branch for branch in step.kept if branch.snapshot)
-        for branch in cacheable:
-            self.cache.add(branch)
         for job in served:
-            job.rows |= {prompt: logits[end] for end in job.ends if end.done for prompt in end.prompts}
             job.ends = [end for end in job.ends if not end.done]
-            if not job.ends:
+        self._uncached.update(step.kept)
+        for branch in cacheable:
+            self._uncached.update(self.cache.add(branch))
+        return partial(self._deliver, ending, collect)
+
+    def _deliver(
+        self, ending: dict[Job, list[Branch]], collect: Callable[[], dict[Branch, np.ndarray]]
+    ) -> None:
+        logits = collect()
+        for job, ends in ending.items():
+            job.rows |= {prompt: logits[end] for end in ends for prompt in end.prompts}
+            if len(job.rows) == job.suffixes.sequences:
                 job.settle(self._outcome(job))
 
     def _outcome(self, job: Job) -> np.ndarray | EngineError:
@@ -125,22 +151,21 @@ class Scheduler:
             # What the other jobs hold may be the cause, so the one that holds most goes.
             largest = max(served, key=lambda job: job.tokens)
             largest.settle(OutOfMemoryError(f"a request of {largest.tokens:,} tokens does not fit in memory"))
-        self.cache.shrink(0)
+        self._uncached.update(self.cache.shrink(0))
         self._budget = min(self._budget, max(tokens // 2, _SMALLEST_RETRY))
 
     def _sweep(self) -> None:
         """Forget settled and cancelled jobs, and the snapshots that nothing can resume from any more."""
-        for job in self.jobs:
-            if job.future.done():
-                job.ends = []
-                self._budget = self.token_budget
-        self.jobs = [job for job in self.jobs if job.ends]
+        live = [job for job in self.jobs if not job.future.done()]
+        if len(live) < len(self.jobs):
+            self.jobs, self._budget = live, self.token_budget
         waiting = pending([end for job in self.jobs for end in job.ends])
-        self._waiting_keys = {branch for branch in waiting if branch.key}
-        parents = {branch.parent for branch in waiting}
-        for branch in [b for b in self._snapshots if b not in parents and b not in self.cache]:
-            branch.snapshot = None
-            self._snapshots.remove(branch)
+        self._waiting = {branch.key: branch for branch in waiting if branch.key}
+        needed = self._uncached.intersection(branch.parent for branch in waiting)
+        for branch in self._uncached - needed:
+            if branch not in self.cache:
+                branch.snapshot = None
+        self._uncached = needed
 
 
 def _is_out_of_memory(error: Exception) -> bool:

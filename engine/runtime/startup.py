@@ -16,7 +16,8 @@ from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine.runtime.selfcheck import check_kernels, warm_up
 from engine.runtime.settings import Settings
-from engine_kernels import Kernels, cpu
+from engine_kernels import Kernels
+from engine_kernels.cpu import cpu_kernels
 
 log = logging.getLogger("engine")
 
@@ -30,9 +31,7 @@ def start(folder: Path, settings: Settings, tensors: Mapping[str, Tensor] | None
         torch.cuda.set_device(device)
     config = read_config(folder)
     checkpoint = Checkpoint.open(folder) if tensors is None else Checkpoint.of(tensors)
-    kernels = (
-        cpu.library_kernels(settings.dtype, prepack=settings.tune) if device.type == "cpu" else Kernels()
-    )
+    kernels = cpu_kernels(settings.dtype, prepack=settings.tune) if device.type == "cpu" else Kernels()
     plain = Decoder(config, Loader(checkpoint, config, device, settings.dtype, kernels.pack).load(), kernels)
     runner = _tuned(plain, settings.token_budget) if settings.tune else Runner(plain)
     cache_bytes = _default_cache_bytes(device) if settings.cache_bytes is None else settings.cache_bytes
@@ -53,16 +52,17 @@ def _tuned(plain: Decoder, token_budget: int) -> Runner:
 
 
 def _tuned_for_cpu(plain: Decoder) -> Runner:
-    decoder = Decoder(plain.config, plain.weights, cpu.compiled_kernels(plain.kernels))
+    decoder = Decoder(plain.config, plain.weights, cpu_kernels(plain.dtype, prepack=True, compiled=True))
     warm_up(decoder)
     return Runner(decoder)
 
 
 def _tuned_for_cuda(plain: Decoder, token_budget: int) -> Runner:
-    from engine_kernels.cuda import triton_kernels
+    from engine_kernels.cuda import Chip, triton_kernels
 
-    chip = torch.cuda.get_device_properties(plain.device)
-    decoder = Decoder(plain.config, plain.weights, triton_kernels(chip.shared_memory_per_block_optin))
+    properties = torch.cuda.get_device_properties(plain.device)
+    chip = Chip.of(properties.major, properties.multi_processor_count)
+    decoder = Decoder(plain.config, plain.weights, triton_kernels(chip))
     check_kernels(decoder)
     return Runner(decoder, Graphs(decoder, token_budget, Recorder()))
 

@@ -18,9 +18,10 @@ class TokenTree:
 
     def __init__(self, sequences: Iterable[list[int]]) -> None:
         self.root = Node([])
-        self.tokens = 0
-        for index, tokens in enumerate(sequences):
-            self._insert(tokens).prompts.append(index)
+        self.tokens = self.sequences = 0
+        for tokens in sequences:
+            self._insert(tokens).prompts.append(self.sequences)
+            self.sequences += 1
 
     def nodes(self) -> list[Node]:
         """Every node, parents before their children."""

@@ -12,8 +12,8 @@ from torch import Tensor
 from engine_kernels.attention import attend
 from engine_kernels.convolution import convolve
 from engine_kernels.delta import delta_rule
-from engine_kernels.matmul import linear, swiglu
-from engine_kernels.norm import add_norm, gated_norm
+from engine_kernels.matmul import add_linear, linear, swiglu
+from engine_kernels.norm import gated_norm, normalize
 from engine_kernels.rope import rotate
 
 
@@ -24,8 +24,9 @@ class Kernels:
     name: str = "portable"
     pack: Callable[[Tensor], Tensor] = Tensor.contiguous
     linear: Callable[..., Tensor] = linear
+    add_linear: Callable[..., Tensor] = add_linear
     swiglu: Callable[..., Tensor] = swiglu
-    add_norm: Callable[..., Tensor] = add_norm
+    normalize: Callable[..., Tensor] = normalize
     gated_norm: Callable[..., Tensor] = gated_norm
     rotate: Callable[..., Tensor] = rotate
     attend: Callable[..., Tensor] = attend

@@ -1,5 +1,7 @@
 """The short causal convolution in front of the delta rule, following the tree."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +11,25 @@ from engine_kernels.layout import TAIL, Layout
 L2_EPS = 1e-6
 
 
-def convolve(x: Tensor, weight: Tensor, tails: Tensor, unit_heads: int, layout: Layout) -> Tensor:
+def filter_rows(rows: Tensor, history: Tensor, weight: Tensor, unit_heads: int) -> Tensor:
+    y = rows[: history.shape[0]] * weight[0]
+    for age in range(TAIL):
+        y.addcmul_(rows[history[:, age]], weight[age + 1])
+    y = F.silu(y, inplace=True)
+    unit = y[:, :unit_heads]
+    unit *= unit.square().sum(-1, keepdim=True).add_(L2_EPS).rsqrt_()
+    return y.to(rows.dtype)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    tails: Tensor,
+    unit_heads: int,
+    layout: Layout,
+    *,
+    filter_rows: Callable[..., Tensor] = filter_rows,
+) -> Tensor:
     """SiLU of the convolution of x [T, H, D], with the first `unit_heads` heads scaled to unit length.
 
     weight: fp32 [TAIL + 1, H, D], by age, so that weight[0] multiplies the token itself
@@ -21,13 +41,3 @@ def convolve(x: Tensor, weight: Tensor, tails: Tensor, unit_heads: int, layout: 
             tails[run.target, 0] = x[run.stop - 1]
             tails[run.target, 1:] = rows[layout.history[run.stop - 1, :-1]]
     return filter_rows(rows, layout.history, weight, unit_heads)
-
-
-def filter_rows(rows: Tensor, history: Tensor, weight: Tensor, unit_heads: int) -> Tensor:
-    y = rows[: history.shape[0]] * weight[0]
-    for age in range(TAIL):
-        y.addcmul_(rows[history[:, age]], weight[age + 1])
-    y = F.silu(y, inplace=True)
-    unit = y[:, :unit_heads]
-    unit *= unit.square().sum(-1, keepdim=True).add_(L2_EPS).rsqrt_()
-    return y.to(rows.dtype)

@@ -1,11 +1,19 @@
 """Fast CPU operators: oneDNN matmuls, flash attention merged by log-sum-exp, and compiled glue."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from engine_kernels import Kernels
+from engine_kernels import Kernels, convolution, matmul, norm, rope
 from engine_kernels.attention import apply_gate
 from engine_kernels.layout import Layout
+
+
+_FEW_ROWS = 8  # not worth a compiled call, and a single row would compile a special case
 
 
 def has_native_bf16() -> bool:
@@ -13,13 +21,46 @@ def has_native_bf16() -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def library_kernels(dtype: torch.dtype, *, prepack: bool) -> Kernels:
-    """What is fast with no compiler."""
-    return Kernels(name="cpu", attend=attend)
+def cpu_kernels(dtype: torch.dtype, *, prepack: bool, compiled: bool = False) -> Kernels:
+    """prepack: reorder the weights for oneDNN at load. compiled: fuse the glue, with a C++ compiler."""
+    native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16())
+    fuse = _compile if compiled else lambda function: function
+    kernels = Kernels(
+        name="compiled cpu" if compiled else "cpu",
+        normalize=fuse(norm.normalize),
+        gated_norm=fuse(norm.gated_norm),
+        rotate=fuse(rope.rotate),
+        attend=attend if native else partial(_widened, attend),
+        convolve=partial(convolution.convolve, filter_rows=fuse(convolution.filter_rows)),
+    )
+    if not native:
+        kernels = replace(kernels, linear=partial(_widened, matmul.linear))
+    elif prepack and torch.backends.mkldnn.is_available():
+        kernels = replace(kernels, pack=_pack, linear=_packed_linear)
+    activate = fuse(matmul.activate)
+    return replace(
+        kernels,
+        add_linear=lambda residual, *layer: residual.add_(kernels.linear(*layer)),
+        swiglu=lambda *layer: activate(kernels.linear(*layer)),
+    )
 
 
-def compiled_kernels(base: Kernels) -> Kernels:
-    return base
+def _pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 512)
+
+
+def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _widened(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Compute in fp32: without hardware for it, a half-precision matmul is many times slower."""
+    return operator(*(x.float() if isinstance(x, Tensor) else x for x in arguments)).to(arguments[0].dtype)
+
+
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    fused = torch.compile(function)
+    return lambda x, *more: (function if len(x) < _FEW_ROWS else fused)(x, *more)
 
 
 def attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Layout) -> Tensor:

@@ -1,5 +1,6 @@
 """How one pass's token tree lies in memory, as the tables that the operators read."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -111,7 +112,7 @@ def tabulate(
     scans = sorted(computed, key=lambda run: run.target == 0)
     values: dict[str, Any] = {
         "counts": (0, sum(run.target != 0 for run in scans), len(scans), len(chunks)),
-        "tokens": tokens,
+        "tokens": array("i", tokens),
         "positions": rows + np.repeat(shifts, lengths),
         "keep": keep,
         "history": np.stack(history, axis=1).ravel(),

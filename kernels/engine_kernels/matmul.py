@@ -9,6 +9,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Add a linear layer's output to the fp32 residual, in place."""
+    return residual.add_(linear(x, weight, bias))
+
+
 def swiglu(x: Tensor, weight: Tensor) -> Tensor:
     """The first half of a gated MLP; weight [2 * out, in] stacks the gate on the up projection."""
     return activate(linear(x, weight))

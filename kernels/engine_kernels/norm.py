@@ -1,5 +1,6 @@
-"""RMS normalisation, fused with the step on either side. Weights and arithmetic are fp32."""
+"""RMS normalisation. Weights and arithmetic are fp32."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -8,9 +9,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (x * x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()).mul_(weight)
 
 
-def add_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Add update [T, hidden] to the fp32 residual in place; return the sum's norm in the update's dtype."""
-    return rms_norm(residual.add_(update), weight, eps).to(update.dtype)
+def normalize(residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """The norm of the fp32 residual [T, hidden], rounded for the next matmul."""
+    return rms_norm(residual, weight, eps).to(dtype)
 
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -5,28 +5,44 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_kernels.convolution import L2_EPS
-from engine_kernels.cuda.common import chunk_programs, silu
+from engine_kernels.cuda.common import Chip, Pointer, Scalar, await_inputs, chunk_programs, silu
 from engine_kernels.layout import CHUNK, TAIL, Layout
 
-_TILES = {"ROWS": 8, "HEADS": 8, "num_warps": 4}
+_TILES = {"ROWS": 8, "HEADS": 4}
+
+
+def convolve(
+    x: Tensor, weight: Tensor, tails: Tensor, unit_heads: int, layout: Layout, *, chip: Chip
+) -> Tensor:
+    _, heads, dim = x.shape
+    out = x.new_empty(x.shape)
+    grid = triton.cdiv(heads, _TILES["HEADS"]), CHUNK // _TILES["ROWS"], chunk_programs(layout)
+    _convolve[grid](
+        x, weight, tails, out, layout.history, layout.keep, layout.counts, layout.chunks, x.stride(0), L2_EPS,
+        H=heads, D=dim, UNIT_HEADS=unit_heads, TAIL=TAIL, **_TILES, **chip.launch,
+    )  # fmt: skip
+    return out
 
 
 @triton.jit
 def _convolve(
-    x, weight, tails, out, history, keep, counts, chunks, stride, eps,
-    H: tl.constexpr, D: tl.constexpr, UNIT_HEADS: tl.constexpr,
-    TAIL: tl.constexpr, ROWS: tl.constexpr, HEADS: tl.constexpr,
-):  # fmt: skip
+    x: Pointer, weight: Pointer, tails: Pointer, out: Pointer, history: Pointer, keep: Pointer,
+    counts: Pointer, chunks: Pointer, stride: Scalar, eps: Scalar,
+    H: tl.constexpr, D: tl.constexpr, UNIT_HEADS: tl.constexpr, TAIL: tl.constexpr,
+    ROWS: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     width: tl.constexpr = H * D
     heads = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None]
     columns, inside = heads * D + tl.arange(0, D)[None, :], heads < H
     chunk, count = tl.program_id(2), tl.load(counts + 3)
+    await_inputs(OVERLAP)
     while chunk < count:
         start = tl.load(chunks + chunk * 3) + tl.program_id(1) * ROWS
         stop = tl.minimum(start + ROWS, tl.load(chunks + chunk * 3 + 1))
         if start < stop:
             # Every load is issued before any arithmetic, so that they wait for memory together.
-            taps, window = (), ()
+            taps: tl.tuple = ()
+            window: tl.tuple = ()
             for age in tl.static_range(TAIL + 1):
                 taps += (tl.load(weight + age * width + columns, inside),)
             for age in tl.static_range(TAIL - 1, -1, -1):
@@ -55,17 +71,6 @@ def _convolve(
 
 
 @triton.jit
-def _row(x, stride, tails, width, row):
+def _row(x: Pointer, stride: Scalar, tails: Pointer, width: tl.constexpr, row: Scalar) -> Pointer:
     """The start of the row that an entry of the layout's history names."""
     return tl.where(row < 0, tails + (-1 - row) * width, x + row * stride)
-
-
-def convolve(x: Tensor, weight: Tensor, tails: Tensor, unit_heads: int, layout: Layout) -> Tensor:
-    _, heads, dim = x.shape
-    out = x.new_empty(x.shape)
-    grid = triton.cdiv(heads, _TILES["HEADS"]), CHUNK // _TILES["ROWS"], chunk_programs(layout)
-    _convolve[grid](
-        x, weight, tails, out, layout.history, layout.keep, layout.counts, layout.chunks, x.stride(0), L2_EPS,
-        H=heads, D=dim, UNIT_HEADS=unit_heads, TAIL=TAIL, **_TILES,
-    )  # fmt: skip
-    return out

@@ -1,25 +1,69 @@
-"""The gated MLP's first half."""
+"""Linear layers, fused with the step after them. Plain ones are left to cuBLAS."""
 
+import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from engine_kernels.cuda.common import silu
+from engine_kernels.cuda.common import Chip, Pointer, Scalar, await_inputs, silu
+
+_TILE, _DEPTH = 128, 64
+_MIN_WAVES = 3.5  # with fewer tiles per processor, cuBLAS's choice of tiles gains more than the fusion
+
+
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None:
+        residual += bias
+    if x.dtype == residual.dtype:
+        return residual.addmm_(x, weight.T)
+    return torch.addmm(residual, x, weight.T, out_dtype=residual.dtype, out=residual)
+
+
+def swiglu(x: Tensor, weight: Tensor, *, chip: Chip) -> Tensor:
+    (rows, depth), width = x.shape, len(weight) // 2
+    out = x.new_empty(rows, width)
+    tiles = triton.cdiv(rows, _TILE) * triton.cdiv(width, _TILE)
+    if chip.hopper and x.itemsize == 2 and tiles >= _MIN_WAVES * chip.processors:
+        _swiglu[(chip.processors,)](
+            TensorDescriptor.from_tensor(x, [_TILE, _DEPTH]),
+            TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, _TILE, _DEPTH]),
+            TensorDescriptor.from_tensor(out, [_TILE, _TILE]),
+            rows, WIDTH=width, K=depth, TILE=_TILE, DEPTH=_DEPTH, num_warps=8, num_stages=4, **chip.launch,
+        )  # fmt: skip
+    else:
+        _activate[triton.cdiv(width, 1024), rows](F.linear(x, weight), out, width, BLOCK=1024, **chip.launch)
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _swiglu(
+    x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, rows: Scalar,
+    WIDTH: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    await_inputs(OVERLAP)
+    down, across = tl.cdiv(rows, TILE), tl.cdiv(WIDTH, TILE)
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        # Tiles go down a band of 16 and then across, so that those in flight share their inputs in L2.
+        top, place = tile // (16 * across) * 16, tile % (16 * across)
+        height = tl.minimum(down - top, 16)
+        row, column = (top + place % height) * TILE, place // height * TILE
+        total = tl.zeros([TILE, 2 * TILE], tl.float32)
+        for k in range(0, K, DEPTH):
+            total = tl.dot(x.load([row, k]), weight.load([0, column, k]).reshape(2 * TILE, DEPTH).T, total)
+        gate, up = total.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
+        out.store([row, column], (silu(gate) * up).to(out.dtype))
 
 
 @triton.jit
-def _activate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _activate(
+    gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    await_inputs(OVERLAP)
     row = tl.program_id(1).to(tl.int64)
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
     tl.store(out + row * WIDTH + columns, silu(gate) * up, inside)
-
-
-def swiglu(x: Tensor, weight: Tensor) -> Tensor:
-    width = len(weight) // 2
-    out = x.new_empty(len(x), width)
-    _activate[triton.cdiv(width, 1024), len(x)](F.linear(x, weight), out, WIDTH=width, BLOCK=1024)
-    return out

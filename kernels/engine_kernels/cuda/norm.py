@@ -1,49 +1,54 @@
-"""RMS normalisation, fused with the step on either side."""
+"""RMS normalisation."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels.cuda.common import silu
+from engine_kernels.cuda.common import Chip, Pointer, Scalar, await_inputs, silu
+
+_HEADS = 16  # per program
+
+
+def normalize(residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype, *, chip: Chip) -> Tensor:
+    rows, width = residual.shape
+    out = torch.empty_like(residual, dtype=dtype)
+    _normalize[(rows,)](residual, weight, out, eps, width, triton.next_power_of_2(width), **chip.launch)
+    return out
 
 
 @triton.jit
-def _add_norm(residual, update, weight, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _normalize(
+    residual: Pointer, weight: Pointer, out: Pointer, eps: Scalar,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(residual + at, inside, 0.0) + tl.load(update + at, inside, 0.0).to(tl.float32)
+    inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
     scale = tl.load(weight + columns, inside)
-    tl.store(residual + at, x, inside)
+    await_inputs(OVERLAP)
+    x = tl.load(residual + at, inside, 0.0)
     tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale, inside)
 
 
-def add_norm(residual: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rows, width = update.shape
-    out = torch.empty_like(update)
-    block = triton.next_power_of_2(width)
-    _add_norm[(rows,)](residual, update, weight, out, eps, WIDTH=width, BLOCK=block, num_warps=8)
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, chip: Chip) -> Tensor:
+    rows, heads, dim = x.shape
+    out = torch.empty_like(x)
+    grid = rows, triton.cdiv(heads, _HEADS)
+    _gated_norm[grid](x, gate, weight, out, eps, gate.stride(0), heads, dim, _HEADS, **chip.launch)
     return out
 
 
 @triton.jit
 def _gated_norm(
-    x, gate, weight, out, eps, gate_stride, H: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    x: Pointer, gate: Pointer, weight: Pointer, out: Pointer, eps: Scalar, gate_stride: Scalar,
+    H: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     dims = tl.arange(0, D)[None, :]
-    columns = heads * D + dims
+    columns, scale = heads * D + dims, tl.load(weight + dims)
+    await_inputs(OVERLAP)
     values = tl.load(x + row * H * D + columns, heads < H).to(tl.float32)
     gates = tl.load(gate + row * gate_stride + columns, heads < H).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + eps)
-    tl.store(out + row * H * D + columns, values * tl.load(weight + dims) * silu(gates), heads < H)
-
-
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rows, heads, dim = x.shape
-    out = torch.empty_like(x)
-    grid = rows, triton.cdiv(heads, 16)
-    _gated_norm[grid](x, gate, weight, out, eps, gate.stride(0), H=heads, D=dim, BLOCK=16)
-    return out
+    tl.store(out + row * H * D + columns, values * scale * silu(gates), heads < H)

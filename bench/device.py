@@ -1,0 +1,134 @@
+"""Check this machine's device, offline: parity with transformers, speed, and a profile by kernel."""
+
+import argparse
+import json
+import platform
+import random
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
+
+from bench import peers
+from bench.compare import contenders, describe, load_pair, race
+from bench.floor import Floor
+from bench.load import throughput
+from bench.workloads import WORKLOADS, Workload
+from engine import Engine
+from engine.runtime.settings import Settings
+
+TOLERANCE = 1e-3
+PARITY_SHAPES = ("SmolLM2-360M", "Qwen3-0.6B", "Qwen3.5-4B")  # head sizes 64, 128 and 256
+SUFFIXES = (1, 2, 63, 64, 65, 130)
+
+
+def parity(shape: str, device: torch.device) -> dict[str, Any]:
+    """The first four layers of a real shape, against transformers on whole prompts."""
+    on_gpu, rng = device.type == "cuda", random.Random(0)
+    cut = {"num_hidden_layers": 4, "vocab_size": 4096} | ({} if on_gpu else {"intermediate_size": 512})
+    engine, model = load_pair(shape, str(device), "float32", **cut)
+    with engine:
+        states = (1, 70, 5000) if on_gpu else (1, 70)
+        requests = [Workload(state, SUFFIXES).draw(rng, engine.vocab) for state in states]
+        requests.append((requests[-1][0], requests[0][1]))  # resumes from the cache
+        error = max(
+            (peers.forkscore(engine, *r) - peers.per_question(model, *r)).abs().max() for r in requests
+        )
+    result = {"kernels": engine.kernels, "fp32_logit_error": float(error), "passed": bool(error < TOLERANCE)}
+    if Settings.resolve(str(device), "auto").dtype == torch.bfloat16:
+        result |= drift(shape, device, Workload(300, (20,) * (256 if on_gpu else 24)), **cut)
+        result["passed"] &= result["bf16_drift"] <= result["transformers_bf16_drift"]
+    return result
+
+
+def drift(shape: str, device: torch.device, workload: Workload, **changes: Any) -> dict[str, Any]:
+    """The largest change in a question's probabilities from fp32 to bf16, averaged over questions."""
+    engine, model = load_pair(shape, str(device), "bfloat16", **changes)
+    with engine:
+        request = workload.draw(random.Random(0), engine.vocab)
+        ours, theirs = peers.forkscore(engine, *request), peers.forked(model, *request)
+    exact = peers.forked(model.float(), *request).softmax(-1)
+    return {
+        name: float((logits.softmax(-1) - exact).abs().amax(-1).mean())
+        for name, logits in (("bf16_drift", ours), ("transformers_bf16_drift", theirs))
+    }
+
+
+def speed(shape: str, device: torch.device, rounds: dict[str, int]) -> dict[str, Any]:
+    engine, model = load_pair(shape, str(device), "auto")
+    floor = Floor.measure(model)
+    result: dict[str, Any] = {"kernels": engine.kernels, "dtype": str(engine.dtype), "floor": vars(floor)}
+    with engine:
+        for name, count in rounds.items():
+            workload = WORKLOADS[name]
+            field = contenders(engine, model, per_question=len(workload.questions) < 10)
+            result[name] = race(field, workload, engine.vocab, floor, count)
+            print(shape, describe(name, result[name]), flush=True)
+        if device.type == "cuda":
+            result["64 clients"] = throughput(engine, WORKLOADS["short"], clients=64, requests=1500)
+            print(shape, "64 clients:", result["64 clients"], flush=True)
+        for name in rounds:  # last, because the profiler slows every later launch
+            result[name]["profile"] = kernel_times(engine, WORKLOADS[name])
+    return result
+
+
+def kernel_times(engine: Engine, workload: Workload) -> list[dict[str, Any]]:
+    """One request's time by kernel on CUDA, and by operator on the host elsewhere."""
+    on_gpu = engine.device.type == "cuda"
+    if workload.same_state:
+        peers.forkscore(engine, *workload.draw(random.Random(), engine.vocab))
+    request = workload.draw(random.Random(), engine.vocab)
+    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    every_thread = _ExperimentalConfig(profile_all_threads=True)
+    with profile(activities=[activity], experimental_config=every_thread) as profiler:
+        peers.forkscore(engine, *request)
+    rows = [
+        {
+            "name": e.key[:80],
+            "calls": e.count,
+            "ms": (e.self_device_time_total if on_gpu else e.self_cpu_time_total) / 1000,
+        }
+        for e in profiler.key_averages()
+    ]
+    return sorted(rows, key=lambda row: -row["ms"])[:25]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/check-device", description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--out", type=Path, default=Path("device-report.json"))
+    args = parser.parse_args()
+    started, device = time.perf_counter(), Settings.resolve(args.device, "auto").device
+    on_gpu = device.type == "cuda"
+    report: dict[str, Any] = {
+        "version": 1,
+        "device": torch.cuda.get_device_name(device) if on_gpu else device.type,
+        "cpu": f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads",
+        "software": {"python": platform.python_version()}
+        | {x: version(x) for x in ("torch", "transformers")},
+        "parity": {},
+        "speed": {},
+    }
+    races = {shape: {"ticket": 3, "fanout": 1} for shape in ("SmolLM2-360M", "Qwen3.5-0.8B")}
+    if on_gpu:
+        roomy = (
+            torch.cuda.mem_get_info(device)[0] > 60 << 30
+        )  # forked transformers copies its cache per question
+        rounds = {"short": 9, "long": 5, "cached": 5} | ({"wide": 5} if roomy else {})
+        races = {"Qwen3.5-4B" if roomy else "Qwen3.5-0.8B": rounds}
+    try:
+        for shape in PARITY_SHAPES:
+            report["parity"][shape] = parity(shape, device)
+            print(shape, "parity:", report["parity"][shape], flush=True)
+        for shape, rounds in races.items():
+            report["speed"][shape] = speed(shape, device, rounds)
+    finally:
+        report["seconds"] = round(time.perf_counter() - started)
+        args.out.write_text(json.dumps(report, indent=1) + "\n")
+        print(f"Wrote {args.out}")
+    if not all(result["passed"] for result in report["parity"].values()):
+        sys.exit("Parity failed.")
