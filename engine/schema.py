@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -14,6 +15,8 @@ from pydantic import (
     PlainValidator,
     StrictStr,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
@@ -25,8 +28,21 @@ MAX_LEVELS = 10
 MAX_DEPTH = 64
 MAX_QUESTIONS = 1024
 MAX_REPORTED_ERRORS = 10
+MAX_QUOTED_CHARS = 200
 
 Text = str | dict[str, Any] | list[Any]
+_ModelT = TypeVar("_ModelT", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The limits of the contract that an operator may change."""
+
+    depth: int = MAX_DEPTH
+    questions: int = MAX_QUESTIONS
+
+
+DEFAULT_BOUNDS = Bounds()
 
 
 class InvalidRequest(RequestError):
@@ -54,7 +70,27 @@ def _unicode(text: str) -> str:
     return text
 
 
-def _json(value: object, depth: int = 0) -> Any:
+def _bounds(info: ValidationInfo) -> Bounds:
+    return info.context if isinstance(info.context, Bounds) else DEFAULT_BOUNDS
+
+
+def too_deep(limit: int) -> PydanticCustomError:
+    return PydanticCustomError("too_deep", f"JSON should be nested at most {limit} levels deep")
+
+
+def _at_most(limit: int, items: object) -> object:
+    """pydantic's own check comes last, when it has already collected an error for every bad item."""
+    if isinstance(items, Mapping | list) and len(items) > limit:
+        raise PydanticCustomError("too_long", f"There should be at most {limit} items, not {len(items)}")
+    return items
+
+
+def few_fields(value: object) -> object:
+    """For an object whose unknown fields are errors."""
+    return _at_most(MAX_REPORTED_ERRORS, value)
+
+
+def _json(value: object, limit: int, depth: int = 0) -> Any:
     """A checked copy in plain dicts and lists, which the caller's later edits cannot reach."""
     if isinstance(value, str):
         return _unicode(value)
@@ -64,29 +100,29 @@ def _json(value: object, depth: int = 0) -> Any:
         if not abs(value) <= sys.float_info.max:
             raise PydanticCustomError("finite_number", "Numbers should be finite")
         return value
-    if depth == MAX_DEPTH:
-        raise PydanticCustomError("too_deep", f"JSON should be nested at most {MAX_DEPTH} levels deep")
+    if depth == limit:
+        raise too_deep(limit)
     if isinstance(value, list | tuple):
-        return [_json(item, depth + 1) for item in value]
+        return [_json(item, limit, depth + 1) for item in value]
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
             raise PydanticCustomError("string_type", "Object keys should be strings")
-        return {_unicode(key): _json(item, depth + 1) for key, item in value.items()}
+        return {_unicode(key): _json(item, limit, depth + 1) for key, item in value.items()}
     raise PydanticCustomError("json_type", f"A value of type {type(value).__name__} is not JSON")
 
 
-def _text(value: object) -> Text:
+def _text(value: object, info: ValidationInfo) -> Text:
     if value is None or isinstance(value, int | float):
         raise PydanticCustomError("text_type", "Input should be a string, an object or an array")
-    return _json(value)
+    return _json(value, _bounds(info).depth)
 
 
-def _description(value: object) -> Text:
+def _description(value: object, info: ValidationInfo) -> Text:
     # LangChain's client sends bare numbers, and the official SDK refuses them in a score's legend.
-    return json.dumps(_json(value)) if isinstance(value, int | float) else _text(value)
+    return json.dumps(_json(value, 0)) if isinstance(value, int | float) else _text(value, info)
 
 
-_Name = Annotated[StrictStr, AfterValidator(_unicode)]
+String = Annotated[StrictStr, AfterValidator(_unicode)]
 _Description = Annotated[Text, PlainValidator(_description, json_schema_input_type=Text)]
 
 
@@ -95,6 +131,11 @@ class _Question(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     instructions: _Description | None = None
+
+    @field_validator("criteria", mode="before", check_fields=False)
+    @classmethod
+    def _not_endless(cls, criteria: object) -> object:
+        return _at_most(MAX_OPTIONS, criteria)
 
 
 class Noul(_Question):
@@ -114,7 +155,7 @@ class Choice(_Question):
     """A pick among named options. `criteria` maps each name to a description or `None`."""
 
     type: Literal["choice"] = "choice"
-    criteria: Mapping[_Name, _Description | None] = Field(min_length=1, max_length=MAX_OPTIONS)
+    criteria: Mapping[String, _Description | None] = Field(min_length=1, max_length=MAX_OPTIONS)
 
 
 class Score(_Question):
@@ -139,7 +180,7 @@ def _question_fields(value: object) -> object:
         raise PydanticCustomError("unsupported", "Type 'box' needs an image, and this engine reads only text")
     if kind not in ("noul", "choice", "score"):
         raise PydanticCustomError("question_type", "'type' should be 'noul', 'choice' or 'score'")
-    return value
+    return few_fields(value)
 
 
 class Request(BaseModel):
@@ -151,8 +192,13 @@ class Request(BaseModel):
     questions: Mapping[
         Annotated[StrictStr, Field(min_length=1)],
         Annotated[Question, Field(discriminator="type"), BeforeValidator(_question_fields)],
-    ] = Field(min_length=1, max_length=MAX_QUESTIONS)
-    model: _Name | None = None
+    ] = Field(min_length=1)
+    model: String | None = None
+
+    @field_validator("questions", mode="before")
+    @classmethod
+    def _not_too_many(cls, questions: object, info: ValidationInfo) -> object:
+        return _at_most(_bounds(info).questions, questions)
 
     @model_validator(mode="before")
     @classmethod
@@ -164,18 +210,21 @@ class Request(BaseModel):
 
 def parse_request(value: object) -> Request:
     """Check a request whose questions are this module's classes, the official SDK's or wire dicts."""
-    if isinstance(value, Request):
-        return value
+    return value if isinstance(value, Request) else validate(Request, value)
+
+
+def validate(kind: type[_ModelT], value: object, bounds: Bounds = DEFAULT_BOUNDS) -> _ModelT:
+    """Raises InvalidRequest, which unlike pydantic's error is short and holds none of the input's values."""
     try:
-        return Request.model_validate(value)
+        return kind.model_validate(value, context=bounds)
     except ValidationError as error:
         faults = error.errors(include_url=False, include_input=False)[:MAX_REPORTED_ERRORS]
         raise InvalidRequest([_detail(fault) for fault in faults]) from None
 
 
 def _detail(fault: ErrorDetails) -> dict[str, Any]:
-    loc = list(fault["loc"])
-    if len(loc) > 2 and loc[2] != "[key]":
+    loc = [part[:MAX_QUOTED_CHARS] if isinstance(part, str) else part for part in fault["loc"]]
+    if len(loc) > 2 and loc[0] == "questions" and loc[2] != "[key]":
         del loc[2]  # pydantic puts the question's type in the path
     return {"loc": loc, "msg": fault["msg"], "type": fault["type"]}
 
