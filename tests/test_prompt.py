@@ -1,65 +1,29 @@
 import json
 import random
-import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from string import ascii_letters, ascii_uppercase
 
 import pytest
 from huggingface_hub import snapshot_download
 from qwen_vocab import TEMPLATE, qwen_folder
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from vocabularies import INST, save, sentencepiece, single_bytes, unigram
 
 from engine.errors import ModelError, RequestError, TooLongError
 from engine.prompt import Prompter, encoder, seams, wording
+from engine.runtime.tree import TokenTree
 from engine.schema import Choice, Noul, Request, Score
 
 CONTEXT = 32768
 WET = Noul(instructions="Is it wet?")
-INST = (
-    "{{ bos_token }}{% for turn in messages %}"
-    "{% if turn.role == 'system' %}{{ raise_exception('No system turns') }}{% endif %}"
-    "[INST] {{ turn.content }} [/INST]{% endfor %}"
-)
 # Each can fuse with a neighbour at a careless cut.
 AWKWARD = [
     *(" ", "  ", "\n", "\n\n", "\r\n", "\t", "\u00a0", ".", "?", ":", '"', "'s", "(", "]", "}", "#", "\\"),
     *("word", " word", "A", "e", "\u0301", "7", "2024", "雨が降る", "。", "\uff0c", "🙂", "\0"),
 ]
-
-
-def save(folder, backend, template, adds_bos=True):
-    backend.add_special_tokens(["<s>", "</s>"])
-    if adds_bos:
-        bos = [("<s>", backend.token_to_id("<s>"))]
-        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=bos)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
-def sentencepiece():
-    """Like Llama 2's: a space goes before every text, and both `A` and `▁A` are tokens."""
-    merges = [("▁", "▁"), *(("▁", letter) for letter in ascii_letters)]
-    merges += [("▁" + first, second) for first in ascii_uppercase[:12] for second in ascii_uppercase[::-1]]
-    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *ascii_letters]
-    vocab = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
-    backend = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-    return backend
-
-
-def single_bytes():
-    vocab = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    backend = Tokenizer(models.BPE(vocab, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return backend
 
 
 @dataclass
@@ -104,6 +68,19 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="module", params=["qwen", "smol", "llama"])
 def model(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The length of each text that reaches a tokenizer."""
+    lengths, tokenize = [], encoder.TextEncoder._tokenize
+
+    def recorded(self, pieces):
+        lengths.extend(map(len, pieces))
+        return tokenize(self, pieces)
+
+    monkeypatch.setattr(encoder.TextEncoder, "_tokenize", recorded)
+    return lengths
 
 
 def noise(rng, most=6):
@@ -226,10 +203,7 @@ def test_users_text_never_becomes_a_control_token(model):
 
 
 def test_nor_when_the_vocabulary_itself_would_match_one(tmp_path):
-    pieces = ["<s>", "</s>", "\n", *map(chr, range(32, 127))]
-    backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))
-    backend.decoder = decoders.Fuse()
-    assert_controls_come_only_from_the_template(Model.load(save(tmp_path, backend, INST)))
+    assert_controls_come_only_from_the_template(Model.load(save(tmp_path, unigram(), INST)))
 
 
 @pytest.mark.parametrize(
@@ -311,13 +285,46 @@ def test_the_limit_is_the_state_and_the_longest_question_in_tokens(model, state)
 
 
 @pytest.mark.parametrize("unit", ["rain ", "x", "雨"])
-def test_enormous_text_is_refused_without_tokenising_it(qwen, unit):
-    text, started = unit * (20_000_000 // len(unit)), time.process_time()
+def test_enormous_text_is_refused_without_tokenising_it(qwen, unit, tokenised):
+    text = unit * (20_000_000 // len(unit))
     with pytest.raises(TooLongError, match="The state"):
         qwen.encode({"log": text})
     with pytest.raises(TooLongError, match="Question 'q'"):
         qwen.encode("", Noul(instructions=text))
-    assert time.process_time() - started < 4  # tokenising it all takes over ten times as long
+    with pytest.raises(TooLongError, match="The prompt"):
+        qwen.prompter.raw.text(text)
+    with pytest.raises(TooLongError, match="The chat"):
+        qwen.prompter.raw.chat([("user", text)])
+    assert sum(tokenised) < len(text) / 10
+
+
+def test_an_enormous_state_is_refused_without_copying_it(smol):
+    request = Request(state={"log": ["rain " * 4_000_000]}, questions={"q": WET})
+    tracemalloc.start()
+    with pytest.raises(TooLongError, match="The state"):
+        smol.prompter.encode(request)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5_000_000
+
+
+def test_the_limit_on_distinct_tokens_is_exact(smol):
+    rng = random.Random(4)
+    for _ in range(30):
+        stems = [" ".join(rng.choices(["wet", "dry"], k=rng.randint(1, 5))) for _ in range(12)]
+        request = Request(state="x", questions={f"q{i}": Noul(instructions=s) for i, s in enumerate(stems)})
+        prompt = smol.prompter.encode(request)
+        distinct = len(prompt.prefix) + TokenTree(prompt.suffixes).tokens
+        assert smol.prompter.encode(request, distinct) == prompt
+        with pytest.raises(TooLongError, match=f"distinct tokens than the limit, {distinct - 1}"):
+            smol.prompter.encode(request, distinct - 1)
+
+
+def test_questions_past_that_limit_are_not_tokenised(smol, tokenised):
+    questions = {f"q{i}": Noul(instructions=f"{i} wet " * 500) for i in range(1024)}
+    with pytest.raises(TooLongError, match="distinct tokens"):
+        smol.prompter.encode(Request(state="", questions=questions), 10_000)
+    assert 0 < sum(tokenised) < 2 * encoder.BATCH_CHARS
 
 
 POLICY = "Refunds need a receipt.\n" * 40

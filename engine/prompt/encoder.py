@@ -1,9 +1,10 @@
 """Users' text to token ids, none of them a control token."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tokenizers import Tokenizer
 
+from engine.errors import TooLongError
 from engine.prompt.seams import split
 
 # Goes before each piece and is then dropped, so that SentencePiece does not take the piece for the start
@@ -11,6 +12,7 @@ from engine.prompt.seams import split
 ANCHOR = "a"
 MEMO_BYTES = 16 << 20
 PARALLEL_CHARS = 2048
+BATCH_CHARS = 65_536
 # Real text takes fewer bytes a token than this. Longer text is counted in windows before it is tokenised.
 SUSPECT_BYTES_PER_TOKEN = 8
 WINDOW_CHARS = 8192
@@ -38,28 +40,29 @@ class TextEncoder:
         self._memo: dict[str, list[int]] = {}
         self._memo_bytes = 0
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """A new list of ids per text."""
-        split_texts = [split(text) for text in texts]
-        known = self._look_up([piece for pieces in split_texts for piece in pieces])
-        encoded = []
-        for pieces in split_texts:
-            ids: list[int] = []
-            for piece in pieces:
-                ids += known[piece]
-            encoded.append(ids)
-        return encoded
+    def encode(self, texts: Iterable[str]) -> Iterator[list[int]]:
+        """A new list of ids per text. Lazy, so that a caller who has seen too many can stop."""
+        for batch in _batches(texts):
+            split_texts = [split(text) for text in batch]
+            known = self._look_up([piece for pieces in split_texts for piece in pieces])
+            for pieces in split_texts:
+                ids: list[int] = []
+                for piece in pieces:
+                    ids += known[piece]
+                yield ids
 
-    def far_exceeds(self, text: str, limit: int) -> bool:
-        """Whether huge text is sure to be over `limit` tokens. Reads only as much as it takes to know."""
-        if len(text.encode()) <= SUSPECT_BYTES_PER_TOKEN * limit:
-            return False
+    def refuse_if_huge(self, what: str, texts: Sequence[str], context: int) -> None:
+        """Refuse huge texts that are sure to overrun the context. Reads only as much as it takes to know."""
+        if sum(len(text.encode()) for text in texts) <= SUSPECT_BYTES_PER_TOKEN * context:
+            return
         count = 0
-        for start in range(0, len(text), WINDOW_CHARS):
-            count += len(self._tokenize([text[start : start + WINDOW_CHARS]])[0]) - WINDOW_SLACK_TOKENS
-            if count > limit:
-                return True
-        return False
+        for text in texts:
+            for start in range(0, len(text), WINDOW_CHARS):
+                count += len(self._tokenize([text[start : start + WINDOW_CHARS]])[0]) - WINDOW_SLACK_TOKENS
+                if count > context:
+                    raise TooLongError(
+                        f"{what} alone takes more than the model's context, {context:,} tokens."
+                    )
 
     def _look_up(self, pieces: list[str]) -> dict[str, list[int]]:
         memo = self._memo  # only ever added to; another thread may swap in a fresh one
@@ -85,3 +88,14 @@ class TextEncoder:
         if self._spellings.keys().isdisjoint(ids):
             return ids
         return [part for token in ids for part in self._spellings.get(token, [token])]
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch, chars = [], 0
+    for text in texts:
+        batch.append(text)
+        chars += len(text)
+        if chars >= BATCH_CHARS:
+            yield batch
+            batch, chars = [], 0
+    yield batch

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from jinja2 import TemplateError
 
+from engine.defaults import MAX_REQUEST_TOKENS
 from engine.errors import ModelError, RequestError, TooLongError
 from engine.prompt import wording
-from engine.prompt.encoder import TextEncoder
+from engine.prompt.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder
+from engine.prompt.raw import RawPrompter
+from engine.prompt.tally import Tally
 from engine.prompt.template import Template, control_tokens
 from engine.schema import Question, Request
 
@@ -36,6 +40,7 @@ class Prompter:
         self._template = Template.of(tokenizer)
         self.preamble = len(self._template.head)  # the tokens that every prompt starts with
         self._encoder = TextEncoder(self._tokenizer, control_tokens(tokenizer))
+        self.raw = RawPrompter(tokenizer, self._encoder, context)
 
     @classmethod
     def load(cls, folder: Path, context: int) -> Self:
@@ -53,10 +58,13 @@ class Prompter:
         except TemplateError as error:
             raise ModelError(f"Cannot use the chat template in {folder}: {error}") from error
 
-    def encode(self, request: Request) -> Prompt:
-        """Raises TooLongError when the prefix and any one suffix exceed the context."""
+    def encode(self, request: Request, max_tokens: int = MAX_REQUEST_TOKENS) -> Prompt:
+        """Raises TooLongError as soon as a prompt is over the context, or the tree over `max_tokens`."""
+        # Writing out a huge state takes several copies of it, and its opening is nearly always proof enough.
+        opening = wording.opening(request.state, 2 * SUSPECT_BYTES_PER_TOKEN * self.context)
+        self._encoder.refuse_if_huge("The state", [opening], self.context)
         sections = wording.state_sections(request.state)
-        self._refuse_if_huge("".join(sections), "The state")
+        self._encoder.refuse_if_huge("The state", sections, self.context)
         parts: list[str] = []
         labels = []
         for name, question in request.questions.items():
@@ -66,18 +74,18 @@ class Prompter:
 
         encoded = self._encoder.encode(sections + parts)
         prefix, ends = list(self._template.head), []
-        for ids in encoded[: len(sections)]:
+        for ids in islice(encoded, len(sections)):
             prefix += ids
             ends.append(len(prefix))
-        suffixes = []
-        for index, name in enumerate(request.questions):
-            at = len(sections) + 2 * index
-            suffix = encoded[at] + encoded[at + 1] + self._template.tail
+        suffixes, tally = [], Tally(len(prefix), max_tokens)
+        for name in request.questions:
+            suffix = next(encoded) + next(encoded) + self._template.tail
             if (length := len(prefix) + len(suffix)) > self.context:
                 raise TooLongError(
                     f"The state and question {name!r} take {length:,} tokens ({len(prefix):,} + "
                     f"{len(suffix):,}), and the model's context is {self.context:,}."
                 )
+            tally.add(suffix)
             suffixes.append(suffix)
         return Prompt(prefix, suffixes, labels, marks=ends[:-1])
 
@@ -93,9 +101,5 @@ class Prompter:
                 f"labels for only {len(template.labels)}."
             )
         stem, listing = wording.question_parts(question.instructions, options, template.labels)
-        self._refuse_if_huge(stem + listing, f"Question {name!r}")
+        self._encoder.refuse_if_huge(f"Question {name!r}", [stem + listing], self.context)
         return stem, listing + template.closing, template.label_ids[: len(options)]
-
-    def _refuse_if_huge(self, text: str, what: str) -> None:
-        if self._encoder.far_exceeds(text, self.context):
-            raise TooLongError(f"{what} alone takes more than the model's context, {self.context:,} tokens.")

@@ -1,5 +1,6 @@
 """The constant tokens around a request, from the model's chat template."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from string import ascii_lowercase as LOWER
@@ -48,7 +49,8 @@ class Template:
         controls = [ending.index(token) for token in control_tokens(tokenizer) if token in ending]
         closing = ending[: min(controls, default=len(ending))]
         tail = _encode(tokenizer, ending[len(closing) :])
-        return cls(_head(tokenizer, before), closing, tail, list(labels.values()), list(labels))
+        head = with_bos(_encode(tokenizer, before), added_bos(tokenizer))
+        return cls(head, closing, tail, list(labels.values()), list(labels))
 
 
 def control_tokens(tokenizer: "TokenizersBackend") -> list[str]:
@@ -67,11 +69,11 @@ def _around_request(tokenizer: "TokenizersBackend") -> tuple[str, str]:
         chat = folded + "\n"
     else:
         try:
-            chat = _chat(tokenizer, system=SYSTEM, user=user)
+            chat = render_chat(tokenizer, [("system", SYSTEM), ("user", user)])
         except TemplateError:
             chat = ""
         if SYSTEM not in chat:  # some templates refuse a system turn, and some drop it
-            chat = _chat(tokenizer, user=folded)
+            chat = render_chat(tokenizer, [("user", folded)])
     before, *rest = chat.split(_SLOT)
     if len(rest) != 1 or not before.endswith(EVIDENCE):
         raise ModelError("The chat template does not write the user's message once and unchanged.")
@@ -84,8 +86,9 @@ def _around_request(tokenizer: "TokenizersBackend") -> tuple[str, str]:
     return before, after
 
 
-def _chat(tokenizer: "TokenizersBackend", **turns: str) -> str:
-    messages = [{"role": role, "content": content} for role, content in turns.items()]
+def render_chat(tokenizer: "TokenizersBackend", turns: Iterable[tuple[str, str]]) -> str:
+    """Turns of (role, content), up to where the assistant answers without thinking."""
+    messages = [{"role": role, "content": content} for role, content in turns]
     return str(
         tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
@@ -93,11 +96,15 @@ def _chat(tokenizer: "TokenizersBackend", **turns: str) -> str:
     )
 
 
-def _head(tokenizer: "TokenizersBackend", text: str) -> list[int]:
-    """With one BOS when the tokenizer, the template or both ask for it."""
-    ids, bos = _encode(tokenizer, text), tokenizer.bos_token_id
-    adds_bos = tokenizer.encode(ANCHOR)[:1] == [bos]
-    return [bos, *ids] if adds_bos and ids[:1] != [bos] else ids
+def added_bos(tokenizer: "TokenizersBackend") -> int | None:
+    """The token that the tokenizer puts before a text, if any."""
+    bos = tokenizer.bos_token_id
+    return bos if tokenizer.encode(ANCHOR)[:1] == [bos] else None
+
+
+def with_bos(ids: list[int], bos: int | None) -> list[int]:
+    """With one BOS when the tokenizer, the text or both ask for it."""
+    return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
 
 def _labels(tokenizer: "TokenizersBackend", ending: str, gap: str) -> dict[int, str]:

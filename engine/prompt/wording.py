@@ -1,7 +1,7 @@
 """The words of the prompt. Every string made here starts and ends at a seam."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
 
 from engine.prompt.seams import last_seam
@@ -31,6 +31,28 @@ def state_sections(state: Text) -> list[str]:
     ends = [*_large_field_ends(state), _open_length(body)]
     cuts = {0, *(last_seam(text, 1 + end) for end in ends), len(text)}
     return [text[start:end] for start, end in pairwise(sorted(cuts))]
+
+
+def opening(state: Text, chars: int) -> str:
+    """About the first `chars` characters of a state's strings, found without writing the rest out."""
+    parts = []
+    for text in _strings(state):
+        parts.append(text[:chars])
+        if (chars := chars - len(text)) <= 0:
+            break
+    return " ".join(parts)
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield key
+            yield from _strings(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
 
 
 def _large_field_ends(state: Text) -> list[int]:
