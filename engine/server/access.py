@@ -1,5 +1,6 @@
 """Who may call the server: API keys, and no web page of another origin."""
 
+import hashlib
 import hmac
 import ipaddress
 import os
@@ -49,10 +50,9 @@ class Access:
     def check_key(self, headers: Headers) -> None:
         if not self.keys:
             return
-        scheme, _, offered = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not offered:
+        if not (offered := _offered_key(headers)):
             raise Refusal(403, "send an API key as 'Authorization: Bearer KEY'", "authentication_error")
-        if not any(hmac.compare_digest(offered.strip().encode(), key.encode()) for key in self.keys):
+        if not any(hmac.compare_digest(offered, key.encode()) for key in self.keys):
             raise Refusal(401, "the API key is wrong", "authentication_error", {"www-authenticate": "Bearer"})
 
     def _knows(self, host: str) -> bool:
@@ -61,6 +61,11 @@ class Access:
             return False
         name = parts["ipv6"] or parts["name"]
         return name in ("localhost", *map(str.lower, self.hosts)) or _is_address(name)
+
+
+def cache_scope(headers: Headers) -> str:
+    """Callers share cached prefixes only with those who send the same key, checked or not."""
+    return hashlib.sha256(_offered_key(headers)).hexdigest()
 
 
 def read_keys(file: Path | None) -> tuple[str, ...]:
@@ -72,6 +77,11 @@ def read_keys(file: Path | None) -> tuple[str, ...]:
         lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
         keys += _valid_keys([line for line in lines if not line.lstrip().startswith("#")], str(file))
     return tuple(keys)
+
+
+def _offered_key(headers: Headers) -> bytes:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip().encode() if scheme.lower() == "bearer" else b""
 
 
 def _valid_keys(entries: list[str], source: str) -> list[str]:

@@ -1,54 +1,117 @@
-"""The routes."""
+"""The ASGI app."""
 
 import asyncio
 import datetime
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, Literal, TypeVar
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from engine.core import Engine
-from engine.server.access import Access
-from engine.server.body import read_request
-from engine.server.errors import error_response
+from engine.errors import UnavailableError
+from engine.server.access import Access, cache_scope
+from engine.server.body import BodyReader
+from engine.server.errors import Failure, error_response
 from engine.server.gateway import Gateway
+from engine.server.limits import Limits
+from engine.server.metrics import Metrics
+from engine.server.openapi import describe_requests
+from engine.server.routes import MODEL_ROUTES, ModelRoute
 
 T = TypeVar("T")
 
+_PLAYGROUND = Path(__file__).with_name("playground")
+# The page holds an API key, so it may load from and send to this server only, and no site may frame it.
+_PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 
-def create_app(engine: Engine, access: Access | None = None) -> FastAPI:
+
+class ModelCard(BaseModel):
+    name: str
+    description: str
+    release_date: datetime.date
+
+
+class Models(BaseModel):
+    models: list[ModelCard]
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+def create_app(engine: Engine, access: Access | None = None, limits: Limits | None = None) -> FastAPI:
     """An ASGI app that answers with `engine`, which stays the caller's to close."""
-    app = FastAPI(title="forkscore", openapi_url=None)
-    app.add_middleware(Gateway, access=access or Access())
+    access, bodies, metrics = (
+        access or Access(),
+        BodyReader(limits or Limits()),
+        Metrics(engine, MODEL_ROUTES),
+    )
+    app = FastAPIOffline(
+        title="forkscore",
+        summary="Probabilities for typed questions about a state, from one forward pass.",
+        version="1",
+        responses={"default": {"model": Failure, "description": "A refusal or a failure"}},
+        static_url="/docs/assets",
+        redoc_url=None,
+    )
+    app.add_middleware(Gateway, access=access, metrics=metrics)
     # The SDKs require a release date and a checkpoint records none, so the day of loading stands in.
-    model = {
-        "name": engine.name,
-        "description": "Answers every request, whichever model the request names.",
-        "release_date": datetime.date.today().isoformat(),
-    }
+    card = ModelCard(
+        name=engine.name,
+        description="Answers every request, whichever model the request names.",
+        release_date=datetime.date.today(),
+    )
 
-    @app.post("/v1/systemone")
-    async def system_one(http: Request) -> Response:
-        request = await read_request(http)
-        reply = await _while_connected(http, engine.aanswer(request))
-        return Response(reply.model_dump_json(), media_type="application/json")
+    for path, route in MODEL_ROUTES.items():
+        app.post(path, summary=route.summary, response_model=route.reply)(_endpoint(route, engine, bodies))
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return JSONResponse({"models": [model]})
+    @app.get("/v1/models", summary="The loaded model")
+    async def models() -> Models:
+        return Models(models=[card])
 
-    @app.get("/health")
-    async def health() -> Response:
-        return JSONResponse({"status": "ok"})
+    @app.get("/health", summary="Whether the engine can answer")
+    async def health() -> Health:
+        if engine.unavailable:
+            raise UnavailableError(engine.unavailable)
+        return Health()
+
+    @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        return PlainTextResponse(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def playground() -> Response:
+        return FileResponse(_PLAYGROUND / "index.html", headers=_PAGE_HEADERS)
+
+    app.mount("/playground", StaticFiles(directory=_PLAYGROUND / "assets"))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(_: Request, error: HTTPException) -> Response:
         return error_response(error)
 
+    describe_requests(app, needs_key=bool(access.keys))
     return app
+
+
+def _endpoint(
+    route: ModelRoute, engine: Engine, bodies: BodyReader
+) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+    async def answer(http: Request) -> Response:
+        async with bodies.read(http, route.request) as request:
+            reply = await _while_connected(
+                http, route.answer(engine, request, scope=cache_scope(http.headers))
+            )
+        return Response(reply.model_dump_json(), media_type="application/json")
+
+    return answer
 
 
 async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:

@@ -1,58 +1,128 @@
-"""From an HTTP body to a request, holding no more than the size limit at either step."""
+"""From HTTP bodies to requests, in bounded memory and without holding up the event loop."""
 
+import asyncio
 import gzip
 import io
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
 
+from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request as HTTPRequest
+from starlette.requests import Request
 
-from engine.schema import Request
-from engine.server.decode import decode_request
+from engine.errors import BusyError, TooLongError
+from engine.schema import Bounds, validate
+from engine.server.decode import count_values, decode_json
 from engine.server.errors import Refusal
+from engine.server.limits import MIB, Limits
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-MAX_BODY_BYTES = 32 * 2**20
+SMALL_BYTES = 16 * 1024  # parsed on the event loop, and never turned away for want of room
+LARGEST_BODIES_HELD = 4
+BYTES_PER_VALUE = 128  # as Python objects
+UPLOAD_SECONDS = 120  # a stalled upload would keep its room, and the server from stopping
+
+T = TypeVar("T", bound=BaseModel)
 
 _DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
-    "identity": lambda stream: stream,
     "gzip": lambda stream: gzip.GzipFile(fileobj=stream),
     "zstd": zstd.ZstdFile,
 }
 
 
-async def read_request(http: HTTPRequest) -> Request:
+class BodyReader:
+    """Each large body takes a share of one allowance, from its first bytes until it is answered."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._max_bytes = limits.body_mib * MIB
+        self._bounds = Bounds(limits.depth, limits.questions)
+        self._room = LARGEST_BODIES_HELD * max(limits.body_mib, Limits.body_mib) * MIB
+        self._held: dict[Request, int] = {}
+        self._parsing = asyncio.Lock()  # parsing takes several times a body's size, so one at a time
+
+    @asynccontextmanager
+    async def read(self, http: Request, kind: type[T]) -> AsyncIterator[T]:
+        try:
+            yield await self._read(http, kind)
+        finally:
+            self._held.pop(http, None)
+
+    async def _read(self, http: Request, kind: type[T]) -> T:
+        encoding = _encoding(http)
+        sent = await self._receive(http)
+        if len(sent) <= SMALL_BYTES and len(body := _inflate(sent, encoding, SMALL_BYTES)) <= SMALL_BYTES:
+            return self._parse(body, kind)
+        async with self._parsing:
+            body, values = await run_in_threadpool(self._inflate_and_count, sent, encoding)
+            self._hold(http, len(body) + values * BYTES_PER_VALUE)
+            return await run_in_threadpool(self._parse, body, kind)
+
+    async def _receive(self, http: Request) -> bytes:
+        self._check_size(int(http.headers.get("content-length", 0)))
+        sent = io.BytesIO()
+        try:
+            async with asyncio.timeout(UPLOAD_SECONDS):
+                async for chunk in http.stream():
+                    size = sent.tell() + len(chunk)
+                    self._check_size(size)
+                    if size > SMALL_BYTES:
+                        self._hold(http, size)
+                    sent.write(chunk)
+        except TimeoutError:
+            message = f"the body did not arrive within {UPLOAD_SECONDS} s"
+            raise Refusal(408, message, headers={"connection": "close"}) from None
+        return sent.getvalue()
+
+    def _inflate_and_count(self, sent: bytes, encoding: str) -> tuple[bytes, int]:
+        body = _inflate(sent, encoding, self._max_bytes)
+        self._check_size(len(body))
+        if (values := count_values(body)) > self._limits.tokens:
+            raise TooLongError(
+                f"the body has about {values:,} JSON values, and the limit is {self._limits.tokens:,} tokens"
+            )
+        return body, values
+
+    def _parse(self, body: bytes, kind: type[T]) -> T:
+        return validate(kind, decode_json(body, self._bounds.depth, "utf-8-sig"), self._bounds)
+
+    def _hold(self, http: Request, size: int) -> None:
+        self._held[http] = size
+        if len(self._held) > 1 and sum(self._held.values()) > self._room:
+            raise BusyError("the server is holding too many large bodies")
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            limit = self._limits.body_mib
+            raise Refusal(413, f"the body is over the limit of {limit} MiB after decompression")
+
+
+def _encoding(http: Request) -> str:
     if http.headers.get("content-type", "").lower().startswith("multipart/"):
         raise Refusal(415, "images and multipart bodies are not supported; send text as one JSON body")
     encoding = http.headers.get("content-encoding", "").lower() or "identity"
-    if encoding not in _DECODERS:
+    if encoding not in ("identity", *_DECODERS):
         raise Refusal(415, f"Content-Encoding {encoding!r} is not supported; use zstd, gzip or none")
-    _check_size(int(http.headers.get("content-length", 0)))
-    sent = io.BytesIO()
-    async for chunk in http.stream():
-        _check_size(sent.tell() + len(chunk))
-        sent.write(chunk)
-    sent.seek(0)
-    # Even a small body can inflate to megabytes, which must not hold up the event loop.
-    return await run_in_threadpool(lambda: decode_request(_inflate(sent, encoding)))
+    return encoding
 
 
-def _inflate(sent: io.BytesIO, encoding: str) -> bytes:
+def _inflate(sent: bytes, encoding: str, limit: int) -> bytes:
+    """Stops one byte past `limit`."""
+    if encoding == "identity":
+        return sent
+    body = io.BytesIO()
     try:
-        with _DECODERS[encoding](sent) as stream:
-            body = stream.read(MAX_BODY_BYTES + 1)
+        with _DECODERS[encoding](io.BytesIO(sent)) as stream:
+            # In pieces, because one large read holds three copies.
+            while piece := stream.read(min(MIB, limit + 1 - body.tell())):
+                body.write(piece)
     except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError) as error:
         raise Refusal(400, f"the body is not valid {encoding}: {error}") from error
-    _check_size(len(body))
-    return body
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise Refusal(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB after decompression")
+    return body.getvalue()

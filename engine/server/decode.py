@@ -3,23 +3,48 @@
 import json
 from typing import Any
 
-from engine.schema import MAX_DEPTH, InvalidRequest, Request, parse_request
+import numpy as np
+
+from engine.schema import MAX_DEPTH, MAX_QUOTED_CHARS, InvalidRequest, Request, parse_request, too_deep
+
+_WINDOW_BYTES = 2**18  # other threads get a turn between windows
 
 
 def decode_request(data: bytes) -> Request:
+    return parse_request(decode_json(data))
+
+
+def decode_json(data: bytes, depth: int = MAX_DEPTH, encoding: str | None = None) -> Any:
+    """With no `encoding`, UTF-8, UTF-16 and UTF-32 are told apart."""
     if not data or data.isspace():
         raise _invalid("json_invalid", "Input is empty; it should be a JSON object")
     try:
-        value = json.loads(data, object_pairs_hook=unique_keys)
+        return json.loads(data.decode(encoding) if encoding else data, object_pairs_hook=unique_keys)
     except InvalidRequest:
         raise
     except RecursionError:
-        raise _invalid("too_deep", f"JSON should be nested at most {MAX_DEPTH} levels deep") from None
+        raise _invalid("too_deep", too_deep(depth).message()) from None
     except UnicodeDecodeError as error:
         raise _invalid("json_invalid", f"Not UTF-8 at byte {error.start}; save it as UTF-8") from None
     except ValueError as error:
         raise _invalid("json_invalid", f"Invalid JSON: {error}") from None
-    return parse_request(value)
+
+
+def count_values(data: bytes) -> int:
+    """The commas and opening brackets outside the strings of UTF-8 JSON: about one for each value.
+
+    Parsing three bytes, `[],`, builds sixty, so this is what to ask first. It builds nothing.
+    """
+    count, in_string, escape = 0, False, b""
+    for start in range(0, len(data), _WINDOW_BYTES):
+        window = (escape + data[start : start + _WINDOW_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * window.endswith(b"\\")
+        codes = np.frombuffer(window, np.uint8)
+        quotes = np.flatnonzero(codes == ord('"'))
+        marks = np.flatnonzero((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{")))
+        count += int(np.count_nonzero(np.searchsorted(quotes, marks) % 2 == in_string))
+        in_string ^= len(quotes) % 2 == 1
+    return count
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -27,7 +52,8 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     unique: dict[str, Any] = {}
     for key, value in pairs:
         if key in unique:
-            raise _invalid("duplicate_key", f"{key!r} appears twice; ids and keys should be distinct")
+            message = f"{key[:MAX_QUOTED_CHARS]!r} appears twice; ids and keys should be distinct"
+            raise _invalid("duplicate_key", message)
         unique[key] = value
     return unique
 

@@ -3,11 +3,40 @@
 import json
 from collections.abc import Mapping
 
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from engine.errors import EngineError, RequestError, TooLongError
+from engine.errors import (
+    BusyError,
+    EngineError,
+    OutOfMemoryError,
+    RequestError,
+    TooLongError,
+    UnavailableError,
+)
 from engine.schema import InvalidRequest
+
+RETRY_AFTER_SECONDS = 1
+
+
+class Fault(BaseModel):
+    """`loc` is the path to a field that breaks the contract."""
+
+    loc: list[str | int]
+    msg: str
+    type: str
+
+
+class Reason(BaseModel):
+    error_type: str
+    message: str
+
+
+class Failure(BaseModel):
+    """A 422 lists its faults. Every other error gives one reason."""
+
+    detail: list[Fault] | Reason
 
 
 class Refusal(EngineError):
@@ -29,11 +58,18 @@ class Refusal(EngineError):
 def error_response(error: Exception) -> Response:
     match error:
         case InvalidRequest():
-            return _reply(422, [{**detail, "loc": ["body", *detail["loc"]]} for detail in error.details])
+            located = [detail | {"loc": ["body", *detail["loc"]]} for detail in error.details]
+            return _reply(422, list(map(Fault.model_validate, located)))
         case TooLongError():
             return _typed(400, "max_tokens_exceeded", str(error))
         case RequestError():
             return _typed(400, "api_usage_error", str(error))
+        case OutOfMemoryError():  # the SDKs retry every 5xx, and this would fail the same way again
+            return _typed(413, "out_of_memory", f"{error}; send a shorter state or fewer questions")
+        case BusyError():
+            return _typed(429, "rate_limit_error", str(error), {"retry-after": str(RETRY_AFTER_SECONDS)})
+        case UnavailableError():  # without its cause, because /health shows this to callers with no key
+            return _typed(503, "unavailable", "the engine is closed or its device has failed; see the log")
         case Refusal():
             return _typed(error.status, error.error_type, str(error), error.headers)
         case HTTPException():
@@ -45,9 +81,10 @@ def error_response(error: Exception) -> Response:
 
 
 def _typed(status: int, error_type: str, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    return _reply(status, {"error_type": error_type, "message": message}, headers)
+    return _reply(status, Reason(error_type=error_type, message=message), headers)
 
 
-def _reply(status: int, detail: object, headers: Mapping[str, str] | None = None) -> Response:
+def _reply(status: int, detail: list[Fault] | Reason, headers: Mapping[str, str] | None = None) -> Response:
     # ASCII escapes, because a message can quote a lone surrogate, which UTF-8 cannot carry.
-    return Response(json.dumps({"detail": detail}), status, headers, media_type="application/json")
+    body = json.dumps(Failure(detail=detail).model_dump())
+    return Response(body, status, headers, media_type="application/json")

@@ -1,6 +1,7 @@
-"""What every request passes through: an id, the access checks, and one way to fail."""
+"""What every request passes through: an id, the access checks, a clock, and one way to fail."""
 
 import logging
+import time
 import traceback
 import uuid
 
@@ -10,44 +11,58 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.server.access import Access
 from engine.server.errors import error_response
+from engine.server.metrics import Metrics
 
 logger = logging.getLogger("engine")
 
-# Probes from a load balancer or an orchestrator carry no key.
-_KEYLESS_PATHS = ("/health",)
+# Neither a probe nor a browser's address bar can send a key, and these reveal nothing about callers.
+_KEYLESS_PATHS = ("/health", "/", "/docs", "/openapi.json")
+_KEYLESS_FOLDERS = ("/playground/", "/docs/")
+_CLIENT_LEFT = 499  # as nginx counts it
 
 
 class Gateway:
     """Plain ASGI, because Starlette's HTTP middleware adds a task per request and hides disconnects."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
         self.app = app
         self.access = access
+        self.metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        request_id = uuid.uuid4().hex
+        request_id, started, status = uuid.uuid4().hex, time.perf_counter(), _CLIENT_LEFT
+        path = scope["path"]
 
-        async def send_with_id(message: Message) -> None:
+        async def send_stamped(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-typesafe-request-id", request_id.encode())]
+                status = message["status"]
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-typesafe-request-id", request_id.encode()),
+                    (b"server-timing", b"total;dur=%.1f" % (1000 * (time.perf_counter() - started))),
+                ]
             await send(message)
 
         try:
             headers = Headers(scope=scope)
             self.access.check_site(headers)
-            if scope["path"] not in _KEYLESS_PATHS:
+            if path not in _KEYLESS_PATHS and not path.startswith(_KEYLESS_FOLDERS):
                 self.access.check_key(headers)
-            await self.app(scope, receive, send_with_id)
-        except ClientDisconnect:
-            return
+            await self.app(scope, receive, send_stamped)
         except Exception as error:
-            response = error_response(error)
-            if response.status_code >= 500:
-                _log_failure(request_id, error)
-            await response(scope, receive, send_with_id)
+            # A future and its exception form a cycle, which would keep the body until a full collection.
+            traceback.clear_frames(error.__traceback__)
+            if not isinstance(error, ClientDisconnect):
+                response = error_response(error)
+                if response.status_code == 500:
+                    _log_failure(request_id, error)
+                await response(scope, receive, send_stamped)
+        finally:
+            self.metrics.observe(path, status, time.perf_counter() - started)
 
 
 def _log_failure(request_id: str, error: Exception) -> None:

@@ -1,0 +1,66 @@
+"""First-token logprobs, for clients that word their own prompts and read the answer from them."""
+
+import asyncio
+
+import numpy as np
+
+from engine.core import Engine
+from engine.prompt.raw import RawPrompter
+from engine.server import openai
+
+_CANDIDATES = 10 * openai.MAX_ALTERNATIVES  # leaves enough once those that differ only in spaces are gone
+
+
+async def complete(engine: Engine, request: openai.CompletionRequest, *, scope: str) -> openai.Completion:
+    prompt = await asyncio.to_thread(engine.prompter.raw.text, request.prompt)
+    ranked = await _next_tokens(engine, prompt, request.logprobs or 1, scope)
+    logprobs = openai.CompletionLogprobs(
+        tokens=[ranked[0].token],
+        token_logprobs=[ranked[0].logprob],
+        top_logprobs=[{each.token: each.logprob for each in ranked}],
+        text_offset=[len(request.prompt)],
+    )
+    choice = openai.CompletionChoice(
+        text=ranked[0].token, logprobs=None if request.logprobs is None else logprobs
+    )
+    return openai.Completion(model=engine.name, usage=_usage(prompt), choices=[choice])
+
+
+async def complete_chat(engine: Engine, request: openai.ChatRequest, *, scope: str) -> openai.ChatCompletion:
+    turns = [(message.role, message.content) for message in request.messages]
+    prompt = await asyncio.to_thread(engine.prompter.raw.chat, turns)
+    count = request.top_logprobs or 0
+    ranked = await _next_tokens(engine, prompt, count or 1, scope)
+    chosen = openai.ChosenToken(token=ranked[0].token, logprob=ranked[0].logprob, top_logprobs=ranked[:count])
+    choice = openai.ChatChoice(
+        message=openai.Message(role="assistant", content=chosen.token),
+        logprobs=openai.ChatLogprobs(content=[chosen]) if request.logprobs else None,
+    )
+    return openai.ChatCompletion(model=engine.name, usage=_usage(prompt), choices=[choice])
+
+
+async def _next_tokens(engine: Engine, prompt: list[int], count: int, scope: str) -> list[openai.Alternative]:
+    raw = engine.prompter.raw
+    logits = await engine.anext_token_logits([prompt], range(min(engine.vocab, raw.vocab)), scope=scope)
+    return await asyncio.to_thread(_likeliest, logits.numpy()[0], count, raw)
+
+
+def _likeliest(logits: np.ndarray, count: int, raw: RawPrompter) -> list[openai.Alternative]:
+    """The likeliest tokens, first to last, of which no two are the same once trimmed.
+
+    Clients trim tokens and keep the last of equals, so a weak "A" would overwrite a strong " A".
+    """
+    peak = logits.max()
+    normaliser = float(peak + np.log(np.exp(logits - peak).sum()))
+    candidates = np.argpartition(logits, -min(_CANDIDATES, len(logits)))[-_CANDIDATES:]
+    found: dict[str, openai.Alternative] = {}
+    for token in candidates[np.argsort(-logits[candidates])].tolist():
+        text, logprob = raw.spell(token), float(logits[token]) - normaliser
+        found.setdefault(text.strip(), openai.Alternative(token=text, logprob=logprob))
+        if len(found) == count:
+            break
+    return list(found.values())
+
+
+def _usage(prompt: list[int]) -> openai.TokenUsage:
+    return openai.TokenUsage(prompt_tokens=len(prompt), completion_tokens=1, total_tokens=len(prompt) + 1)

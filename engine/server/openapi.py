@@ -1,0 +1,31 @@
+"""What the OpenAPI document needs beyond FastAPI's own findings: it sees neither our bodies nor our keys."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic.json_schema import JsonSchemaMode, models_json_schema
+
+from engine.server.routes import MODEL_ROUTES
+
+_TAKEN: JsonSchemaMode = "validation"
+
+
+def describe_requests(app: FastAPI, *, needs_key: bool) -> None:
+    """Call once every route is in place. FastAPI keeps the document that this edits."""
+    document = app.openapi()
+    references, definitions = models_json_schema(
+        [(route.request, _TAKEN) for route in MODEL_ROUTES.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    document["components"]["schemas"] |= definitions["$defs"]
+    for path, route in MODEL_ROUTES.items():
+        body: dict[str, Any] = {"schema": references[route.request, _TAKEN], "example": route.example}
+        document["paths"][path]["post"]["requestBody"] = {
+            "required": True,
+            "description": "Plain, or with Content-Encoding: zstd or gzip.",
+            "content": {"application/json": body},
+        }
+    if needs_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+        document["paths"]["/health"]["get"]["security"] = []

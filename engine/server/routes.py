@@ -1,0 +1,62 @@
+"""The routes that run the model: what each takes and gives, and the function that answers it."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from engine.core import Engine
+from engine.schema import Request, Response
+from engine.server import openai
+from engine.server.completions import complete, complete_chat
+
+
+@dataclass(frozen=True)
+class ModelRoute:
+    summary: str
+    request: type[BaseModel]
+    reply: type[BaseModel]
+    answer: Callable[..., Coroutine[Any, Any, BaseModel]]  # (engine, request, scope=)
+    example: dict[str, Any]
+
+
+async def _system_one(engine: Engine, request: Request, *, scope: str) -> Response:
+    return await engine.aanswer(request, scope=scope)
+
+
+MODEL_ROUTES = {
+    "/v1/systemone": ModelRoute(
+        "Answer typed questions about a state",
+        Request,
+        Response,
+        _system_one,
+        {
+            "state": {"ticket": "I was charged twice for March."},
+            "questions": {
+                "refund": {"type": "noul", "instructions": "Is money owed to the customer?"},
+                "team": {"type": "choice", "criteria": {"billing": "Invoices", "support": None}},
+                "urgency": {"type": "score", "instructions": "How urgent?", "criteria": ["low", "high"]},
+            },
+        },
+    ),
+    "/v1/completions": ModelRoute(
+        "Logprobs of the token after a prompt",
+        openai.CompletionRequest,
+        openai.Completion,
+        complete,
+        {"prompt": "Is ice cold?\nA. yes\nB. no\nAnswer:", "max_tokens": 1, "logprobs": 5},
+    ),
+    "/v1/chat/completions": ModelRoute(
+        "Logprobs of the first token of a chat reply",
+        openai.ChatRequest,
+        openai.ChatCompletion,
+        complete_chat,
+        {
+            "messages": [{"role": "user", "content": "Is ice cold? Reply yes or no."}],
+            "max_tokens": 1,
+            "logprobs": True,
+            "top_logprobs": 5,
+        },
+    ),
+}
