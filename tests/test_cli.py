@@ -15,7 +15,9 @@ from typing import NamedTuple
 import httpx2
 import pytest
 from conftest import SMOL
+from serving import PATIENCE, ROUTE, begin, finish, refusal, tiny_folder, wait_until
 
+import engine
 from engine import Choice, Engine, ModelError, Noul, Score
 from engine.cli import main
 from engine.cli.flags import request_from_flags
@@ -218,6 +220,12 @@ def test_ask_alone_on_a_terminal_does_not_wait_for_input(forkscore, no_model):
         (["--allow-host", "http://scorer"], None, "--allow-host"),
         (["--port", "65536"], None, "--port"),
         (["--token-budget", "0"], None, "--token-budget"),
+        (["--max-body-mib", "0"], None, "--max-body-mib"),
+        (["--max-depth", "201"], None, "--max-depth"),
+        (["--max-questions", "many"], None, "--max-questions"),
+        (["--max-request-tokens", "0"], None, "--max-request-tokens"),
+        (["--max-queue", "0"], None, "--max-queue"),
+        (["--cache-mib", "-1"], None, "--cache-mib"),
         (["--api-keys-file", "absent.txt"], None, "absent.txt"),
         ([], " , ", "holds no API key"),
         ([], "secret secret", "no spaces"),
@@ -232,6 +240,17 @@ def test_serve_checks_its_settings_before_the_model_loads(
     assert result.failed
     assert outcome in result.err
     assert "secret" not in result.err
+
+
+def test_serve_gives_the_engine_its_queue_and_cache(forkscore, monkeypatch):
+    def load(_, *, cache_bytes, max_queue, tune, **__):
+        assert tune
+        raise ModelError(f"{cache_bytes} {max_queue}")
+
+    monkeypatch.setattr(Engine, "load", load)
+    assert forkscore("serve", "--port", "0", "--cache-mib", "2", "--max-queue", "7").err == "Error: 2097152 7"
+    assert forkscore("serve", "--port", "0", "--cache-mib", "0").err == "Error: 0 1024"
+    assert forkscore("serve", "--port", "0").err == "Error: None 1024"
 
 
 def test_serve_names_a_port_that_is_taken(forkscore, no_model):
@@ -251,7 +270,13 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
     assert "--port" in out
     assert "typer" in imported
-    assert not imported & {"torch", "transformers", "numpy", "fastapi", "uvicorn", "rich"}
+    assert not imported & {"torch", "transformers", "numpy", "engine.schema", "fastapi", "uvicorn", "rich"}
+
+
+def test_every_public_name_is_there_when_asked_for():
+    assert all(getattr(engine, name).__name__ == name for name in engine.__all__)
+    assert set(engine.__all__) <= set(dir(engine))
+    assert not hasattr(engine, "parse_request")
 
 
 def test_a_model_that_cannot_be_had_is_a_short_error(tmp_path):
@@ -271,17 +296,35 @@ def test_engine_warnings_reach_stderr():
     assert process("-c", script, "--help").communicate()[1] == "WARNING: slow path\n"
 
 
-def test_serve_answers_with_its_key_and_stops_quietly(monkeypatch):
+def refuses_connections(client):
+    with socket.socket() as probe:
+        return probe.connect_ex((client.base_url.host, client.base_url.port)) != 0
+
+
+def test_serve_keeps_its_key_and_limits_and_drains_quietly_on_sigterm(monkeypatch):
     monkeypatch.setenv(KEYS_VARIABLE, "secret")
-    with process("-m", "engine", "serve", "--model", SMOL, "--device", "cpu", "--port", "0") as server:
+    key, body = {"authorization": "Bearer secret"}, json.dumps(REQUEST).encode()
+    limits = ("--max-body-mib=1", "--max-depth=2", "--max-questions=3", "--max-request-tokens=500")
+    excesses = [
+        ({"padding": " " * 2**20}, (413, "api_usage_error")),
+        ({"state": [[[]]]}, (422, "too_deep")),
+        ({"questions": dict.fromkeys("abcd", REQUEST["questions"]["leak"])}, (422, "too_long")),
+        ({"state": "drip " * 500}, (400, "max_tokens_exceeded")),
+    ]
+    serve = ("serve", "--model", str(tiny_folder()), "--device", "cpu", "--no-tune", "--port", "0", *limits)
+    with process("-m", "engine", *serve) as server:
         try:
             url = next(line.split()[-1] for line in server.stderr if line.startswith("Serving"))
             assert url.startswith("http://127.0.0.1:")
-            with httpx2.Client(base_url=url, timeout=120, trust_env=False) as client:
-                assert client.get("/health").status_code == 200
-                assert client.post("/v1/systemone", json=REQUEST).status_code == 403
-                reply = client.post("/v1/systemone", json=REQUEST, headers={"authorization": "Bearer secret"})
+            client = httpx2.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+            under_way = begin(client, body[:-1], key | {"content-length": len(body)})
+            with client:
+                assert client.post(ROUTE, json=REQUEST).status_code == 403
+                for excess, expected in excesses:
+                    assert refusal(client.post(ROUTE, json=REQUEST | excess, headers=key)) == expected
         finally:
             server.send_signal(signal.SIGTERM)
+        wait_until(lambda: refuses_connections(client))
+        under_way.send(body[-1:])
+        assert finish(under_way).json()["answers"].keys() == REQUEST["questions"].keys()
         assert server.stderr.read() + server.stdout.read() == ""
-    assert reply.json()["answers"].keys() == REQUEST["questions"].keys()

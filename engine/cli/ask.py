@@ -2,17 +2,18 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from engine.cli import options
-from engine.cli.flags import FORMS, request_from_flags
+from engine.cli.options import FORMS
 from engine.cli.text import printable
-from engine.core import DEFAULT_MODEL, Engine, load_prompter
-from engine.errors import RequestError
-from engine.schema import Request
-from engine.server.decode import decode_request
+from engine.defaults import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from engine.prompt import Prompter
+    from engine.schema import Request
 
 
 def ask(
@@ -42,9 +43,12 @@ def ask(
     token_budget: options.TokenBudget = None,
 ) -> None:
     """Answer one request: bars on a terminal, JSON when piped."""
-    request = _request(file, state, noul or [], choice or [], score or [])
+    from engine.cli.request import read_request
+    from engine.core import Engine, load_prompter
+
+    request = read_request(file, state, noul or [], choice or [], score or [])
     if show_prompt:
-        _write(_prompts(request, model))
+        _write(_prompts(request, load_prompter(model)))
         return
     # One request never earns back the warm-up.
     with Engine.load(model, device=device, dtype=dtype, token_budget=token_budget, tune=False) as engine:
@@ -57,25 +61,7 @@ def ask(
         _write(reply.model_dump_json())
 
 
-def _request(
-    file: Path | None, state: str | None, nouls: list[str], choices: list[str], scores: list[str]
-) -> Request:
-    has_questions = bool(nouls or choices or scores)
-    if state is not None or has_questions:
-        if file is not None:
-            raise RequestError("give either a request file or --state with questions, not both")
-        if state is None or not has_questions:
-            raise RequestError("--state and at least one --noul, --choice or --score go together")
-        return request_from_flags(state, nouls, choices, scores)
-    if file is not None and str(file) != "-":
-        return decode_request(file.read_bytes())
-    if file is None and sys.stdin.isatty():
-        raise RequestError("nothing to ask: give a request file, pipe one in, or use --state; see --help")
-    return decode_request(sys.stdin.buffer.read())
-
-
-def _prompts(request: Request, model: str) -> str:
-    prompter = load_prompter(model)
+def _prompts(request: "Request", prompter: "Prompter") -> str:
     prompt = prompter.encode(request)
     sections = []
     for name, suffix in zip(request.questions, prompt.suffixes, strict=True):

@@ -4,15 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from engine.cli.options import FORMS
 from engine.errors import RequestError
 from engine.schema import Request, parse_request
 from engine.server.decode import unique_keys
-
-FORMS = {
-    "noul": "id=question",
-    "choice": "id=question|key:description,key",
-    "score": "id=question|low,high",
-}
 
 
 def request_from_flags(

@@ -1,8 +1,14 @@
-"""The options of every command that loads a model, named as in Engine.load."""
+"""What commands share: the options of Engine.load, and the forms of a question given as a flag."""
 
 from typing import Annotated
 
 from typer import Option
+
+FORMS = {
+    "noul": "id=question",
+    "choice": "id=question|key:description,key",
+    "score": "id=question|low,high",
+}
 
 Model = Annotated[str, Option("--model", metavar="MODEL", help="Hugging Face id or local folder.")]
 Device = Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or mps.")]

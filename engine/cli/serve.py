@@ -1,5 +1,6 @@
 """forkscore serve: answer requests over HTTP."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from engine.cli import options
-from engine.core import DEFAULT_MODEL, Engine
+from engine.defaults import DEFAULT_MODEL, MAX_QUEUE
+from engine.server.limits import DEEPEST, MIB, Limits
 
 
 def serve(
@@ -24,12 +26,35 @@ def serve(
         list[str] | None,
         Option(metavar="NAME", help="A further name that clients call a keyless server by. Repeatable."),
     ] = None,
+    max_body_mib: Annotated[
+        int, Option(min=1, metavar="N", help="Largest body, after decompression.")
+    ] = Limits.body_mib,
+    max_depth: Annotated[
+        int, Option(min=1, max=DEEPEST, metavar="N", help="Deepest nesting of a state or a description.")
+    ] = Limits.depth,
+    max_questions: Annotated[
+        int, Option(min=1, metavar="N", help="Most questions in one request.")
+    ] = Limits.questions,
+    max_request_tokens: Annotated[
+        int, Option(min=1, metavar="N", help="Most distinct tokens in one request.")
+    ] = Limits.tokens,
+    max_queue: Annotated[
+        int, Option(min=1, metavar="N", help="Most short requests in hand at once; more get a 429.")
+    ] = MAX_QUEUE,
+    cache_mib: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="Memory for the prefix cache; 0 turns it off. Default: by device."),
+    ] = None,
     model: options.Model = DEFAULT_MODEL,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     token_budget: options.TokenBudget = None,
+    tune: Annotated[
+        bool, Option(help="Compile the fast path first: slower to start, quicker to answer.")
+    ] = True,
 ) -> None:
     """Serve the System One API over HTTP."""
+    from engine.core import Engine
     from engine.server.access import Access, SettingError, read_keys
     from engine.server.app import create_app
     from engine.server.network import bind, http_server, url_of
@@ -37,11 +62,23 @@ def serve(
     access = Access(read_keys(api_keys_file), tuple(allow_host or ()))
     if no_auth and access.keys:
         raise SettingError("--no-auth contradicts the API keys that are set; drop one or the other")
+    limits = Limits(max_body_mib, max_depth, max_questions, max_request_tokens)
     with (
         bind(host, port, loopback_only=not (access.keys or no_auth)) as listener,
-        Engine.load(model, device=device, dtype=dtype, token_budget=token_budget) as engine,
+        Engine.load(
+            model,
+            device=device,
+            dtype=dtype,
+            tune=tune,
+            token_budget=token_budget,
+            cache_bytes=None if cache_mib is None else cache_mib * MIB,
+            max_queue=max_queue,
+            max_request_tokens=max_request_tokens,
+        ) as engine,
     ):
-        server = http_server(create_app(engine, access))
+        server = http_server(create_app(engine, access, limits))
+        # A full collection would otherwise walk all of torch and transformers, with every thread stopped.
+        gc.freeze()
         listener.listen()
         print(f"Serving {engine.name} at {url_of(listener)}", file=sys.stderr)
         server.run([listener])
