@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench import peers
 from bench.floor import Floor
@@ -20,7 +20,9 @@ from engine.runtime.settings import Settings
 OURS = "forkscore"
 
 
-def load_pair(name: str, device: str, dtype: str, **changes: Any) -> tuple[Engine, Any]:
+def load_pair(
+    name: str, device: str, dtype: str, tokenizer: str | None = None, **changes: Any
+) -> tuple[Engine, Any]:
     """The engine and a transformers model with the same weights: random ones if `name` is a shape."""
     settings = Settings.resolve(device, dtype)
     if name not in SHAPES:
@@ -29,6 +31,8 @@ def load_pair(name: str, device: str, dtype: str, **changes: Any) -> tuple[Engin
     model = random_model(shape_config(name, **changes), settings.device, settings.dtype)
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
+        if tokenizer:
+            AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
         return Engine.load(folder, device=device, dtype=dtype, weights=model.state_dict()), model
 
 

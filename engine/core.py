@@ -56,7 +56,7 @@ class Engine:
         self.kernels = decoder.kernels.name
         self.vocab, self.context = decoder.config.vocab, decoder.config.context
         self._folder, self._worker, self._max_request_tokens = folder, worker, max_request_tokens
-        self._token_budget = worker.scheduler.token_budget
+        self._token_budget, self._totals = worker.scheduler.token_budget, worker.scheduler.totals
 
     @classmethod
     def load(
@@ -111,11 +111,7 @@ class Engine:
 
     def stats(self) -> dict[str, int]:
         """Totals since loading, and the present size of the queue and the cache."""
-        scheduler = self._worker.scheduler
-        return asdict(scheduler.totals) | {
-            "queued": self._worker.queued,
-            "cache_bytes": scheduler.cache.bytes,
-        }
+        return asdict(self._totals) | {"queued": self._worker.queued}
 
     def system_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
         """Answer questions given as this package's classes, the official SDK's, or wire dicts."""
@@ -199,7 +195,7 @@ class Engine:
 
     def _prepare(self, value: Request | Mapping[str, Any], scope: str) -> _Call:
         request = parse_request(value)
-        prompt = self.prompter.encode(request)
+        prompt = self.prompter.encode(request, self._max_request_tokens)
         token_ids = tuple(dict.fromkeys(token for labels in prompt.labels for token in labels))
         column = {token: at for at, token in enumerate(token_ids)}
         job = Job(

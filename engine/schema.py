@@ -21,12 +21,11 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
+from engine.defaults import MAX_DEPTH, MAX_QUESTIONS
 from engine.errors import RequestError
 
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
-MAX_DEPTH = 64
-MAX_QUESTIONS = 1024
 MAX_REPORTED_ERRORS = 10
 MAX_QUOTED_CHARS = 200
 

@@ -21,7 +21,7 @@ from models import (
 from engine_kernels import Kernels, cpu
 
 TOLERANCE = 1e-3
-PATHS = {"portable": Kernels(), "cpu": cpu.library_kernels(torch.float32, prepack=True)}
+PATHS = {"portable": Kernels(), "cpu": cpu.cpu_kernels(torch.float32, prepack=True)}
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -98,7 +98,7 @@ def test_bf16_is_no_further_from_fp32_than_transformers(family, path, tmp_path):
     for weight in half.parameters():  # not the rope frequencies, which from_pretrained also keeps in fp32
         weight.data = weight.data.bfloat16()
     prompts = forked_prompts(100, [5, 20, 40] * 12)
-    kernels = Kernels() if path == "portable" else cpu.library_kernels(torch.bfloat16, prepack=True)
+    kernels = Kernels() if path == "portable" else cpu.cpu_kernels(torch.bfloat16, prepack=True)
     ours = scheduler_for(decoder_for(half, tmp_path, kernels, torch.bfloat16), 1024).run(job_of(prompts))
     theirs = unforked(half, prompts)
     exact = torch.from_numpy(unforked(half.float(), prompts)).softmax(-1)

@@ -25,7 +25,7 @@ from serving import (
     wait_until,
 )
 
-from engine.schema import DEFAULT_BOUNDS, MAX_DEPTH, Bounds
+from engine.schema import MAX_DEPTH
 from engine.server import body, decode
 from engine.server.limits import DEEPEST, MIB, Limits
 
@@ -92,10 +92,6 @@ def test_deep_json_names_the_limit(keyless, depth):
     reply = keyless.post(ROUTE, content=content)
     assert refusal(reply) == (422, "too_deep")
     assert str(MAX_DEPTH) in reply.json()["detail"][0]["msg"]
-
-
-def test_the_server_and_the_library_have_the_same_default_limits():
-    assert Bounds(Limits().depth, Limits().questions) == DEFAULT_BOUNDS
 
 
 @pytest.mark.parametrize("limits", [Limits(depth=2, questions=2), Limits(depth=DEEPEST, questions=1500)])

@@ -77,7 +77,9 @@ def test_normalize(width, dtype):
     assert_matches("normalize", dtype, randn(5, width), randn(width), 1e-6, dtype)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE if ON_GPU else [torch.float32], ids=str)  # mixed types need cuBLAS
+@pytest.mark.parametrize(
+    "dtype", TOLERANCE if ON_GPU else [torch.float32], ids=str
+)  # mixed types need cuBLAS
 def test_add_linear(dtype):
     layer = randn(5, 80, dtype=dtype), randn(48, 80, dtype=dtype) / 9, randn(48, dtype=dtype)
     assert_matches("add_linear", dtype, randn(5, 48), *layer)

@@ -1,6 +1,5 @@
 """forkscore serve: answer requests over HTTP."""
 
-import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -57,7 +56,7 @@ def serve(
     from engine.core import Engine
     from engine.server.access import Access, SettingError, read_keys
     from engine.server.app import create_app
-    from engine.server.network import bind, http_server, url_of
+    from engine.server.network import bind, frozen_heap, http_server, url_of
 
     access = Access(read_keys(api_keys_file), tuple(allow_host or ()))
     if no_auth and access.keys:
@@ -75,10 +74,9 @@ def serve(
             max_queue=max_queue,
             max_request_tokens=max_request_tokens,
         ) as engine,
+        frozen_heap(),
     ):
         server = http_server(create_app(engine, access, limits))
-        # A full collection would otherwise walk all of torch and transformers, with every thread stopped.
-        gc.freeze()
         listener.listen()
         print(f"Serving {engine.name} at {url_of(listener)}", file=sys.stderr)
         server.run([listener])

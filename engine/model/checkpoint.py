@@ -30,7 +30,7 @@ class Checkpoint:
         index = folder / "model.safetensors.index.json"
         try:
             shards = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else None
-            readers = {}
+            readers: dict[str, Callable[[], Tensor]] = {}
             for path in (folder / shard for shard in shards or ["model.safetensors"]):
                 names = safe_open(path, "pt").keys()
                 readers |= {name: partial(_read, path, name) for name in names}

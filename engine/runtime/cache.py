@@ -35,7 +35,7 @@ class PrefixCache:
         return branch.key is not None and self.entries.get(branch.key) is branch
 
     def touch(self, branch: Branch) -> None:
-        if branch.key in self.entries:
+        if branch.key and branch.key in self.entries:
             self.entries.move_to_end(branch.key)
 
     def add(self, branch: Branch) -> list[Branch]:

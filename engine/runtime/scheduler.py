@@ -28,6 +28,7 @@ class Totals:
     jobs_in_passes: int = 0
     computed_tokens: int = 0
     cached_tokens: int = 0
+    cache_bytes: int = 0  # at present
 
 
 class Scheduler:
@@ -166,6 +167,7 @@ class Scheduler:
             if branch not in self.cache:
                 branch.snapshot = None
         self._uncached = needed
+        self.totals.cache_bytes = self.cache.bytes
 
 
 def _is_out_of_memory(error: Exception) -> bool:

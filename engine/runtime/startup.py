@@ -21,6 +21,7 @@ from engine_kernels.cpu import cpu_kernels
 
 log = logging.getLogger("engine")
 
+COMPILE_FROM_HIDDEN = 512  # on the CPU, calling compiled code costs a narrower model more than it saves
 _GIB = 1 << 30
 
 
@@ -43,7 +44,7 @@ def _tuned(plain: Decoder, token_budget: int) -> Runner:
     try:
         if kind == "cuda":
             return _tuned_for_cuda(plain, token_budget)
-        if kind == "cpu":
+        if kind == "cpu" and plain.config.hidden >= COMPILE_FROM_HIDDEN:
             return _tuned_for_cpu(plain)
     except Exception as error:  # a missing compiler, an unusual chip or shape, a wrong result
         reason = f"{type(error).__name__}: {str(error).strip()[:300]}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.defaults import MAX_REQUEST_TOKENS
+from engine.defaults import MAX_DEPTH, MAX_QUESTIONS, MAX_REQUEST_TOKENS
 
 MIB = 2**20
 DEEPEST = 200  # pydantic cannot write a legend much deeper than this
@@ -13,6 +13,6 @@ class Limits:
     """`tokens` should be the engine's `max_request_tokens`: by it, a hopeless body is refused unparsed."""
 
     body_mib: int = 32
-    depth: int = 64
-    questions: int = 1024
+    depth: int = MAX_DEPTH
+    questions: int = MAX_QUESTIONS
     tokens: int = MAX_REQUEST_TOKENS

@@ -1,8 +1,11 @@
 """The listening socket and the HTTP server on it."""
 
+import gc
 import ipaddress
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -43,3 +46,13 @@ def url_of(listener: socket.socket) -> str:
 def http_server(app: ASGIApp) -> uvicorn.Server:
     # No access log: a URL is the caller's text, and logging it costs as much as routing it.
     return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Keep what is loaded out of full collections, which stop every thread to walk torch and transformers."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()  # or extension modules report leaks at exit

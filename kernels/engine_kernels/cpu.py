@@ -12,7 +12,6 @@ from engine_kernels import Kernels, convolution, matmul, norm, rope
 from engine_kernels.attention import apply_gate
 from engine_kernels.layout import Layout
 
-
 _FEW_ROWS = 8  # not worth a compiled call, and a single row would compile a special case
 
 

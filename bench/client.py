@@ -1,0 +1,61 @@
+"""The engine behind its HTTP server, and a client light enough not to be what is measured."""
+
+import asyncio
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Thread
+from typing import Any
+
+from engine import Engine
+from engine.server.app import create_app
+from engine.server.network import bind, frozen_heap, http_server
+
+
+class Client:
+    """Posts to /v1/systemone on loopback, keeping its connections open."""
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+        self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+
+    async def post(self, request: object) -> tuple[int, Any]:
+        """The status and the reply. Cancelling it closes its connection, as a client that leaves does."""
+        body = request if isinstance(request, bytes) else json.dumps(request).encode()
+        while self._idle and self._idle[-1][0].at_eof():  # the server has timed it out
+            self._idle.pop()[1].close()
+        reader, writer = (
+            self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
+        )
+        try:
+            writer.write(
+                b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b"
+                % (len(body), body)
+            )
+            head = await reader.readuntil(b"\r\n\r\n")
+            reply = await reader.readexactly(int(head.partition(b"content-length: ")[2].split()[0]))
+        except BaseException:
+            writer.close()
+            raise
+        self._idle.append((reader, writer))
+        return int(head.split()[1]), json.loads(reply)
+
+    async def answer(self, request: object) -> Any:
+        status, reply = await self.post(request)
+        if status != 200:
+            raise RuntimeError(f"the server answered {status}: {reply}")
+        return reply
+
+
+@contextmanager
+def serving(engine: Engine) -> Iterator[Client]:
+    with bind("127.0.0.1", 0, loopback_only=True) as listener, frozen_heap():
+        listener.listen()
+        server = http_server(create_app(engine))
+        thread = Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield Client(listener.getsockname()[1])
+        finally:
+            server.should_exit = True
+            thread.join()

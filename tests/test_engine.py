@@ -1,0 +1,224 @@
+"""The public class, on a real model and on tiny ones."""
+
+import asyncio
+import copy
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count, islice
+
+import numpy as np
+import pytest
+import torch
+import typesafe_sdk
+from conftest import SMOL
+from models import TOKEN_IDS, VOCAB, forked_prompts, tiny, unforked
+from transformers import AutoModelForCausalLM
+
+from engine import Choice, Engine, Noul, Score
+from engine.errors import BusyError, NumericalError, RequestError, TooLongError, UnavailableError
+from engine.model.decoder import Decoder
+from engine.schema import parse_request
+
+STATE = {"note": "Water is pooling under the sink"}
+QUESTIONS = {
+    "leak": Noul(instructions="Is something leaking?"),
+    "trade": Choice(
+        instructions="Who should come?", criteria={"plumber": "Taps", "roofer": None, "other": None}
+    ),
+    "harm": Score(instructions="How wet is it?", criteria=["dry", "damp", "flooded"]),
+}
+
+
+def probabilities(reply):
+    return {
+        name: [answer.noul] if answer.type == "noul" else list(answer.probabilities.values())
+        for name, answer in reply.answers.items()
+    }
+
+
+def assert_same(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        assert ours[name] == pytest.approx(theirs[name], abs=1e-4)
+
+
+def load_tiny(folder, model=None, **options):
+    (model or tiny("hybrid")).save_pretrained(folder)
+    return Engine.load(folder, device="cpu", **{"dtype": "float32"} | options)
+
+
+class Gate:
+    """Holds the device thread inside its next pass."""
+
+    def __init__(self, monkeypatch):
+        self.entered, self.open = threading.Event(), threading.Event()
+        forward = Decoder.forward
+
+        def held(*arguments):
+            self.entered.set()
+            assert self.open.wait(60)
+            return forward(*arguments)
+
+        monkeypatch.setattr(Decoder, "forward", held)
+
+
+def test_answers_are_transformers_label_probabilities(smol):
+    prompt = smol.prompter.encode(parse_request({"state": STATE, "questions": QUESTIONS}))
+    whole = [prompt.prefix + suffix for suffix in prompt.suffixes]
+    logits = unforked(AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), whole)
+    assert np.abs(smol.next_token_logits(whole, range(smol.vocab)).numpy() - logits).max() < 1e-3
+    leak, trade, harm = (
+        torch.tensor(row[ids]).softmax(0).tolist() for row, ids in zip(logits, prompt.labels, strict=True)
+    )
+    reply = smol.system_one(STATE, QUESTIONS)
+    assert_same(probabilities(reply), {"leak": leak[:1], "trade": trade, "harm": harm})
+    assert reply.model == SMOL
+    assert reply.usage.input_tokens == len({tuple(p[: end + 1]) for p in whole for end in range(len(p))})
+
+
+def test_an_answer_depends_on_no_id_sibling_order_or_question_class(smol):
+    together = probabilities(smol.system_one(STATE, QUESTIONS))
+    assert_same(probabilities(smol.system_one(STATE, dict(reversed(QUESTIONS.items())))), together)
+    wire = {"type": "noul", "instructions": "Is something leaking?"}
+    for question in (wire, typesafe_sdk.Noul(instructions=wire["instructions"])):
+        assert_same(probabilities(smol.system_one(STATE, {"x": question})), {"x": together["leak"]})
+
+
+def test_an_answer_depends_on_no_earlier_request(smol):
+    paragraph = "The tenant wrote to the agent about the kitchen. " * 8
+    x, y = paragraph + "All is dry.", paragraph + "The floor is under water."
+    first, other, again = (
+        smol.answer({"state": s, "questions": QUESTIONS}, scope="order") for s in (x, y, x)
+    )
+    assert_same(probabilities(again), probabilities(first))
+    assert first.usage.x_cached_tokens == 0 < 80 < other.usage.x_cached_tokens <= again.usage.x_cached_tokens
+    assert first.nouls["leak"].noul != other.nouls["leak"].noul
+
+
+def test_every_one_of_many_options_gets_a_probability(smol):
+    reply = smol.system_one("", {"q": Choice(criteria={f"c{i}": None for i in range(40)})})
+    values = probabilities(reply)["q"]
+    assert len(values) == 40 and min(values) > 0 and sum(values) == pytest.approx(1)
+
+
+def test_many_is_lazy_ordered_and_batched(smol):
+    def request(i):
+        return {"state": f"Order {i}", "questions": {f"q{i}": Noul(instructions="Late?")}}
+
+    drawn, before = count(), smol.stats()
+    replies = smol.system_one_many(map(request, drawn))
+    first = list(islice(replies, 12))
+    replies.close()
+    assert [list(reply.answers) for reply in first] == [[f"q{i}"] for i in range(12)]
+    assert next(drawn) < 200
+    assert smol.stats()["passes"] - before["passes"] < 8
+    assert_same(probabilities(first[7]), probabilities(smol.answer(request(7))))
+
+
+def test_many_answers_what_came_before_a_bad_request(smol):
+    replies = smol.system_one_many([{"state": "x", "questions": QUESTIONS}, {"state": "x", "questions": {}}])
+    assert next(replies).answers.keys() == QUESTIONS.keys()
+    with pytest.raises(RequestError):
+        next(replies)
+
+
+def test_the_async_call_gives_the_same_answer(smol):
+    reply = asyncio.run(smol.asystem_one(STATE, QUESTIONS))
+    assert_same(probabilities(reply), probabilities(smol.system_one(STATE, QUESTIONS)))
+
+
+def test_half_precision_logits_do_not_tie(tmp_path):
+    with load_tiny(tmp_path, dtype="bfloat16") as engine:
+        logits = engine.next_token_logits(forked_prompts(30, [5] * 90), [3])
+    assert logits.dtype == torch.float32 and len(logits.unique()) == 90
+
+
+def test_float16_overflow_is_an_error(tmp_path):
+    model = copy.deepcopy(tiny("llama"))
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e5
+    with (
+        load_tiny(tmp_path, model, dtype="float16") as engine,
+        pytest.raises(NumericalError, match="bfloat16"),
+    ):
+        engine.next_token_logits([[1, 2, 3]], [0, 1])
+
+
+def test_token_input_is_checked_before_any_compute(tmp_path):
+    with load_tiny(tmp_path, max_request_tokens=1100) as engine:
+        for prompts, ids in (
+            ([[1], []], [0]),
+            ([[VOCAB]], [0]),
+            ([[-1, 2]], [0]),
+            ([[1.5]], [0]),
+            ([[1]], [VOCAB]),
+        ):
+            with pytest.raises(RequestError):
+                engine.next_token_logits(prompts, ids)
+        for prompts in ([[1] * 1025], [[1] * 600, [2] * 501]):
+            with pytest.raises(TooLongError):
+                engine.next_token_logits(prompts, [0])
+        assert engine.next_token_logits([], [0, 1]).shape == (0, 2)
+        assert engine.stats()["passes"] == 0
+        assert engine.next_token_logits([[1] * 1024, [2] * 76], [0]).shape == (2, 1)
+        arrays = engine.next_token_logits(torch.tensor([[1, 2], [1, 3]]), np.array([5, 4, 5]))
+        assert torch.equal(arrays, engine.next_token_logits([[1, 2], [1, 3]], [5, 4, 5]))
+
+
+def test_many_threads_share_one_device_thread(tmp_path, monkeypatch):
+    owners, forward = set(), Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda *a: owners.add(threading.get_ident()) or forward(*a))
+    requests = [forked_prompts(20 + 5 * seed, [2, 9], seed % 7) for seed in range(40)]
+    with load_tiny(tmp_path) as engine, ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda prompts: engine.next_token_logits(prompts, TOKEN_IDS), requests))
+    assert len(owners) == 1
+    for logits, prompts in zip(results, requests, strict=True):
+        assert np.abs(logits.numpy() - unforked(tiny("hybrid"), prompts)).max() < 1e-3
+
+
+def test_a_full_queue_refuses_and_cancelling_stops_the_work(tmp_path, monkeypatch):
+    async def scenario(engine, gate):
+        task = asyncio.create_task(engine.anext_token_logits([[1] * 1000], [0]))
+        await asyncio.to_thread(gate.entered.wait)
+        with pytest.raises(BusyError):
+            engine.next_token_logits([[2]], [0])
+        task.cancel()
+        await asyncio.wait([task])
+        gate.open.set()
+        await engine.anext_token_logits([[2]], [0])
+
+    with load_tiny(tmp_path, token_budget=50, max_queue=1) as engine:
+        asyncio.run(scenario(engine, Gate(monkeypatch)))
+        assert engine.stats()["computed_tokens"] == 51
+
+
+def test_a_failed_device_fails_its_calls_and_says_so(tmp_path, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("illegal memory access")
+
+    with load_tiny(tmp_path) as engine:
+        assert engine.unavailable is None
+        monkeypatch.setattr(Decoder, "forward", broken)
+        for _ in range(2):
+            with pytest.raises(UnavailableError, match="illegal memory access"):
+                engine.next_token_logits([[1]], [0])
+        assert "illegal memory access" in engine.unavailable
+
+
+def test_closing_finishes_the_calls_under_way(tmp_path, monkeypatch):
+    engine, gate = load_tiny(tmp_path, token_budget=50), Gate(monkeypatch)
+    with ThreadPoolExecutor(2) as pool:
+        call = pool.submit(engine.next_token_logits, [[1] * 200], [0])
+        gate.entered.wait()
+        closing = pool.submit(engine.close)
+        gate.open.set()
+        closing.result()
+        assert call.result().shape == (1, 1)
+    with pytest.raises(UnavailableError, match="closed"):
+        engine.next_token_logits([[1]], [0])
+
+
+def test_importing_the_engine_imports_no_torch():
+    check = "import sys; from engine import Engine; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

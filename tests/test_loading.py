@@ -1,0 +1,186 @@
+"""Checkpoints as they are really laid out, and refusals that name their cause."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from models import TOKEN_IDS, forked_prompts, tiny, unforked
+from safetensors.torch import save_file
+
+from engine import Engine, ModelError
+from engine.runtime import startup
+
+PROMPTS = forked_prompts(70, [1, 2, 65])
+
+
+def write(folder, family, change_tensors=dict, shards=1, **config_changes):
+    model = tiny(family)
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    config = model.config.to_dict()
+    if config["tie_word_embeddings"]:
+        del tensors["lm_head.weight"]
+    (folder / "config.json").write_text(json.dumps(config | config_changes))
+    tensors = change_tensors(tensors)
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors")
+        return folder
+    files = {
+        name: f"model.safetensors-{i % shards}-of-{shards}.safetensors" for i, name in enumerate(tensors)
+    }
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+def assert_loads_as(folder, family, **options):
+    with Engine.load(folder, device="cpu", dtype="float32", **options) as engine:
+        logits = engine.next_token_logits(PROMPTS, TOKEN_IDS)
+    assert np.abs(logits.numpy() - unforked(tiny(family), PROMPTS)).max() < 1e-3
+    return engine
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "hybrid"])
+def test_what_transformers_saves(family, tmp_path):
+    tiny(family).save_pretrained(tmp_path)
+    assert assert_loads_as(tmp_path, family).name == tmp_path.name
+
+
+@pytest.mark.parametrize("tied_at", ["top", "text"])
+def test_the_multimodal_wrapper(tied_at, tmp_path):
+    def wrap(tensors):
+        unused = {name: torch.ones(2) for name in ("model.visual.blocks.0.attn.qkv.weight", "mtp.fc.weight")}
+        return unused | {name.replace("model.", "model.language_model.", 1): t for name, t in tensors.items()}
+
+    write(tmp_path, "hybrid", wrap, shards=3)
+    text = json.loads((tmp_path / "config.json").read_text()) | {"attn_output_gate": True}
+    outer = {"model_type": "qwen3_5", "text_config": text, "vision_config": {"depth": 1}}
+    del text["tie_word_embeddings"]
+    (outer if tied_at == "top" else text)["tie_word_embeddings"] = True
+    (tmp_path / "config.json").write_text(json.dumps(outer))
+    assert_loads_as(tmp_path, "hybrid")
+
+
+def test_a_tied_model_that_ships_a_head(tmp_path):
+    write(tmp_path, "qwen3", lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].clone()})
+    assert_loads_as(tmp_path, "qwen3")
+
+
+def test_a_config_in_the_older_rope_form(tmp_path):
+    write(tmp_path, "qwen3-yarn")
+    config = json.loads((tmp_path / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type")} | rope}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_loads_as(tmp_path, "qwen3-yarn")
+
+
+NORM = "model.layers.1.self_attn.k_norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda t: {name: x for name, x in t.items() if name != NORM},
+            "lacks .*layers.1.self_attn.k_norm.weight",
+        ),
+        (lambda t: t | {"model.layers.0.mlp.up_proj.bias": torch.ones(80)}, "unexpected.*mlp.up_proj.bias"),
+        (lambda t: t | {NORM: torch.ones(3)}, rf"{NORM} has shape \[3\]"),
+        (lambda t: t | {NORM: t[NORM].to(torch.float8_e4m3fn)}, "k_norm.weight is stored as torch.float8"),
+    ],
+)
+def test_a_wrong_tensor_is_named(change, message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        Engine.load(write(tmp_path, "qwen3", change))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("qwen3", {"tie_word_embeddings": False}, "lm_head.weight"),
+        ("qwen3", {"model_type": "qwen4_exp"}, "qwen4_exp"),
+        ("qwen3", {"hidden_act": "gelu"}, "hidden_act"),
+        ("qwen3", {"hidden_size": "wide"}, "hidden_size"),
+        ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None},
+            "sliding",
+        ),
+        ("mistral", {"sliding_window": 8}, "sliding"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("hybrid", {"linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim"),
+        ("hybrid", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+    ],
+)
+def test_an_unimplemented_feature_is_named(family, changes, message, tmp_path):
+    with pytest.raises(ModelError, match=message):
+        Engine.load(write(tmp_path, family, **changes))
+
+
+def test_files_that_are_not_a_model(tmp_path):
+    (tmp_path / "tiny.Q4_0.gguf").write_bytes(b"GGUF")
+    for model in (tmp_path / "tiny.Q4_0.gguf", tmp_path):
+        with pytest.raises(ModelError, match=r"GGUF.*--model"):
+            Engine.load(model)
+    with pytest.raises(ModelError, match="--model"):
+        Engine.load(tmp_path / "no" / "such" / "folder")
+    write(tmp_path, "qwen3")
+    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:5000])
+    with pytest.raises(ModelError, match="cannot read the safetensors"):
+        Engine.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"device": "tpu"},
+        {"device": "cuda:99"},
+        {"dtype": "int8"},
+        {"token_budget": 0},
+        {"cache_bytes": -1},
+        {"max_queue": 0.5},
+    ],
+    ids=str,
+)
+def test_an_invalid_setting_is_an_error(option, tmp_path):
+    with pytest.raises(ModelError, match=next(iter(option))):
+        Engine.load(write(tmp_path, "qwen3"), **option)
+
+
+def test_the_compiled_cpu_path_is_exact_and_never_compiles_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(startup, "COMPILE_FROM_HIDDEN", 0)
+    with Engine.load(write(tmp_path, "hybrid"), device="cpu", dtype="float32") as engine:
+        assert engine.kernels == "compiled cpu"
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for prompts in (
+                PROMPTS,
+                [[1]],
+                forked_prompts(900, [3] * 40),
+                forked_prompts(900, [9, 7]),
+                PROMPTS,
+            ):
+                logits = engine.next_token_logits(prompts, TOKEN_IDS)
+                assert np.abs(logits.numpy() - unforked(tiny("hybrid"), prompts)).max() < 1e-3
+
+
+def test_with_no_compiler_it_says_so_and_still_answers(tmp_path):
+    script = f"""
+from engine import Engine
+from engine.runtime import startup
+startup.COMPILE_FROM_HIDDEN = 0
+engine = Engine.load({str(write(tmp_path, "qwen2"))!r}, device="cpu", dtype="float32")
+print(engine.next_token_logits({PROMPTS}, [5]).tolist())
+"""
+    environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    run = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
+    )
+    assert "TUNED CPU PATH FAILED" in run.stderr
+    assert np.abs(json.loads(run.stdout) - unforked(tiny("qwen2"), PROMPTS)[:, [5]]).max() < 1e-3

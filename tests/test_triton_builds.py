@@ -1,0 +1,35 @@
+"""Every kernel compiles for real chips at real model shapes, with no GPU present."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+HERE = Path(__file__).parent
+KERNELS = {"_normalize", "_gated_norm", "_activate", "_rotate", "_attend", "_convolve", "_prepare", "_scan"}
+SHAPES = ["SmolLM2-360M", "Qwen3-4B", "Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.8-27B"]
+
+
+@pytest.mark.parametrize(
+    ("chip", "dtype", "shapes"),
+    [
+        (80, "bfloat16", SHAPES),
+        (89, "bfloat16", SHAPES),
+        (90, "bfloat16", SHAPES),
+        (89, "float32", ["Qwen3.5-4B"]),
+    ],
+    ids=str,
+)
+def test_kernels_compile_and_fit_in_shared_memory(chip, dtype, shapes):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, HERE / "triton_builds.py", str(chip), dtype, *shapes]
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    builds = [json.loads(line) for line in output.splitlines()]
+    assert {build["name"] for build in builds} == KERNELS | ({"_swiglu"} if chip == 90 else set())
+    assert [build for build in builds if not build["bytes"] or build["spare_shared"] < 0] == []
