@@ -21,19 +21,25 @@ OURS = "forkscore"
 
 
 def load_pair(
-    name: str, device: str, dtype: str, tokenizer: str | None = None, **changes: Any
+    name: str,
+    device: str,
+    dtype: str,
+    tokenizer: str | None = None,
+    cache_bytes: int | None = None,
+    **changes: Any,
 ) -> tuple[Engine, Any]:
     """The engine and a transformers model with the same weights: random ones if `name` is a shape."""
     settings = Settings.resolve(device, dtype)
+    load = partial(Engine.load, device=device, dtype=dtype, cache_bytes=cache_bytes)
     if name not in SHAPES:
         model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=settings.dtype)
-        return Engine.load(name, device=device, dtype=dtype), model.to(settings.device)
+        return load(name), model.to(settings.device)
     model = random_model(shape_config(name, **changes), settings.device, settings.dtype)
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
         if tokenizer:
             AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-        return Engine.load(folder, device=device, dtype=dtype, weights=model.state_dict()), model
+        return load(folder, weights=model.state_dict()), model
 
 
 def contenders(engine: Engine, model: Any, *, per_question: bool = True) -> dict[str, peers.Contender]:

@@ -29,7 +29,9 @@ SUFFIXES = (1, 2, 63, 64, 65, 130)
 def parity(shape: str, device: torch.device) -> dict[str, Any]:
     """The first four layers of a real shape, against transformers on whole prompts."""
     on_gpu, rng = device.type == "cuda", random.Random(0)
-    cut: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 4096} | ({} if on_gpu else {"intermediate_size": 512})
+    cut: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 4096} | (
+        {} if on_gpu else {"intermediate_size": 512}
+    )
     engine, model = load_pair(shape, str(device), "float32", **cut)
     with engine:
         states = (1, 70, 5000) if on_gpu else (1, 70)
@@ -38,7 +40,11 @@ def parity(shape: str, device: torch.device) -> dict[str, Any]:
         error = max(
             (peers.forkscore(engine, *r) - peers.per_question(model, *r)).abs().max() for r in requests
         )
-    result: dict[str, Any] = {"kernels": engine.kernels, "fp32_logit_error": float(error), "passed": bool(error < TOLERANCE)}
+    result: dict[str, Any] = {
+        "kernels": engine.kernels,
+        "fp32_logit_error": float(error),
+        "passed": bool(error < TOLERANCE),
+    }
     if Settings.resolve(str(device), "auto").dtype == torch.bfloat16:
         result |= drift(shape, device, Workload(300, (20,) * (256 if on_gpu else 24)), **cut)
         result["passed"] &= result["bf16_drift"] <= result["transformers_bf16_drift"]

@@ -46,6 +46,9 @@ TINY = {
     "intermediate_size": 32,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
     "max_position_embeddings": 4096,
@@ -192,8 +195,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.measure == "conversations" and not args.file:
         parser.error("conversations needs --file")
+    cache = 64 << 20 if args.measure == "soak" else None  # soon full, so that any later growth is a leak
     engine, model = load_pair(
-        args.model, args.device, args.dtype, args.tokenizer, **TINY if args.tiny else {}
+        args.model, args.device, args.dtype, args.tokenizer, cache, **TINY if args.tiny else {}
     )
     with engine:
         measures[args.measure](engine, model, args)
