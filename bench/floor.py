@@ -25,7 +25,7 @@ class Floor:
         size = 2048 if device.type == "cpu" else 8192
         x = torch.randn(size, size, device=device, dtype=dtype)
         ops = cpu.cpu_kernels(dtype, prepack=True) if device.type == "cpu" else Kernels()
-        packed = ops.pack(x)
+        packed = ops.pack(x, dtype)
         block = torch.ones(1 << 28, device=device)
         return cls(
             weights,

@@ -79,7 +79,7 @@ def conversations(engine: Engine, model: Any, args: argparse.Namespace) -> None:
         peer = _seconds(peers.forked, model, prompt.prefix, prompt.suffixes)
         again = max(shared_length(before, prompt.prefix) - usage.x_cached_tokens, 0)
         print(
-            f"{usage.input_tokens:6} tokens, {usage.x_cached_tokens:6} cached, {again:3} seen but recomputed:",
+            f"{usage.input_tokens:6} tokens, {usage.x_cached_tokens:6} cached, {again:3} seen before:",
             end="",
         )
         print(f"{1000 * took:10,.1f} ms against {1000 * peer:,.1f}", flush=True)
@@ -144,7 +144,7 @@ def soak(engine: Engine, _: Any, args: argparse.Namespace) -> None:
         for part in range(10):
             await closed_loop(send, [client] * (count // 10), 32)
             for request, answers in answered:  # alone, and in a scope that the traffic never used
-                alone = engine.answer(request, scope="check").nouls
+                alone = (await engine.aanswer(request, scope="check")).nouls
                 wrong = any(abs(answers[name]["noul"] - answer.noul) > 1e-3 for name, answer in alone.items())
                 outcomes["wrong"] += wrong or answers.keys() != alone.keys()
             answered.clear()

@@ -137,7 +137,7 @@ def test_an_unmarked_fork_is_found(decoder, family):
     scheduler, paragraph = scheduler_for(decoder, 1024, ROOMY), tokens(90, 0)
     states = [[*paragraph, i, *tokens(70, i)] for i in (1, 2, 3, 1)]
     cached = [ask(scheduler, family, asking(state)).cached_tokens for state in states]
-    # Keys and values can be cut anywhere. A recurrent state exists only once a second request has shown where.
+    # Keys and values can be cut anywhere. A snapshot exists only once a second request has shown where.
     assert cached == [0, 0 if family == "hybrid" else 90, 90, 161]
 
 

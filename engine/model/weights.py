@@ -55,13 +55,13 @@ class Loader:
     config: Config
     device: torch.device
     dtype: torch.dtype
-    pack: Callable[[Tensor], Tensor]
+    pack: Callable[[Tensor, torch.dtype], Tensor]
 
     def load(self) -> Weights:
         c = self.config
-        embedding = head = self._take("embed_tokens.weight", c.vocab, c.hidden)
+        embedding = head = self._take("embed_tokens.weight", c.vocab, c.hidden).to(self.dtype)
         if not c.tied or "lm_head.weight" in self.checkpoint:
-            head = self._take("lm_head.weight", c.vocab, c.hidden)
+            head = self._take("lm_head.weight", c.vocab, c.hidden).to(self.dtype)
             head = embedding if torch.equal(head, embedding) else head
         layers = [self._layer(f"layers.{i}", recurrent) for i, recurrent in enumerate(c.recurrent)]
         weights = Weights(embedding, layers, self._norm("norm", c.hidden), head)
@@ -77,8 +77,8 @@ class Loader:
             if recurrent and c.delta
             else self._attention(f"{at}.self_attn"),
             mlp_norm=self._norm(f"{at}.post_attention_layernorm", c.hidden),
-            gate_up=self.pack(torch.cat(gate_up)),
-            down=self.pack(self._take(f"{at}.mlp.down_proj.weight", c.hidden, c.mlp)),
+            gate_up=self._matrix(torch.cat(gate_up)),
+            down=self._matrix(self._take(f"{at}.mlp.down_proj.weight", c.hidden, c.mlp)),
         )
 
     def _attention(self, at: str) -> Attention:
@@ -95,11 +95,11 @@ class Loader:
             return self._norm(f"{at}.{name}_norm", c.head_dim).expand(heads, -1)
 
         return Attention(
-            project=self.pack(fused("weight", c.hidden)),
-            bias=fused("bias") if c.qkv_bias else None,
+            project=self._matrix(fused("weight", c.hidden)),
+            bias=fused("bias").to(self.dtype) if c.qkv_bias else None,
             norm=torch.cat([head_norm("q", c.heads), head_norm("k", c.kv_heads)]) if c.qk_norm else None,
-            out=self.pack(self._take(f"{at}.o_proj.weight", c.hidden, c.heads * c.head_dim)),
-            out_bias=self._take(f"{at}.o_proj.bias", c.hidden) if c.out_bias else None,
+            out=self._matrix(self._take(f"{at}.o_proj.weight", c.hidden, c.heads * c.head_dim)),
+            out_bias=self._take(f"{at}.o_proj.bias", c.hidden).to(self.dtype) if c.out_bias else None,
         )
 
     def _delta_net(self, at: str, d: DeltaConfig) -> DeltaNet:
@@ -109,19 +109,22 @@ class Loader:
         conv = self._exact(f"{at}.conv1d.weight", channels, 1, TAIL + 1)
         rate = self._exact(f"{at}.A_log", d.value_heads).exp()
         return DeltaNet(
-            project=self.pack(torch.cat(project)),
+            project=self._matrix(torch.cat(project)),
             conv=conv.view(d.conv_heads, d.head_dim, -1).permute(2, 0, 1).flip(0).contiguous(),
             decay=torch.stack([rate, self._exact(f"{at}.dt_bias", d.value_heads)]),
             norm=self._exact(f"{at}.norm.weight", d.head_dim),
-            out=self.pack(self._take(f"{at}.out_proj.weight", hidden, values)),
+            out=self._matrix(self._take(f"{at}.out_proj.weight", hidden, values)),
         )
+
+    def _matrix(self, weight: Tensor) -> Tensor:
+        return self.pack(weight, self.dtype)
 
     def _norm(self, at: str, size: int) -> Tensor:
         weight = self._exact(f"{at}.weight", size)
         return weight + 1 if self.config.delta else weight
 
     def _take(self, name: str, *shape: int) -> Tensor:
-        return self.checkpoint.take(name, *shape).to(self.device, self.dtype)
+        return self.checkpoint.take(name, *shape).to(self.device)
 
     def _exact(self, name: str, *shape: int) -> Tensor:
-        return self.checkpoint.take(name, *shape).to(self.device, torch.float32)
+        return self._take(name, *shape).float()

@@ -7,12 +7,13 @@ fast versions in `cpu` and `cuda`. Shapes use T for rows, H for heads and D for 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from engine_kernels.attention import attend
 from engine_kernels.convolution import convolve
 from engine_kernels.delta import delta_rule
-from engine_kernels.matmul import add_linear, linear, swiglu
+from engine_kernels.matmul import add_linear, linear, pack, swiglu
 from engine_kernels.norm import gated_norm, normalize
 from engine_kernels.rope import rotate
 
@@ -22,7 +23,7 @@ class Kernels:
     """One implementation of every operator; the defaults are the portable ones."""
 
     name: str = "portable"
-    pack: Callable[[Tensor], Tensor] = Tensor.contiguous
+    pack: Callable[[Tensor, torch.dtype], Tensor] = pack
     linear: Callable[..., Tensor] = linear
     add_linear: Callable[..., Tensor] = add_linear
     swiglu: Callable[..., Tensor] = swiglu

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,8 @@ from engine_kernels import Kernels, convolution, matmul, norm, rope
 from engine_kernels.attention import apply_gate
 from engine_kernels.layout import Layout
 
+_TYPICAL_ROWS = 512
+_WIDENED_ROWS = 512
 _FEW_ROWS = 8  # not worth a compiled call, and a single row would compile a special case
 
 
@@ -22,6 +23,7 @@ def has_native_bf16() -> bool:
 
 def cpu_kernels(dtype: torch.dtype, *, prepack: bool, compiled: bool = False) -> Kernels:
     """prepack: reorder the weights for oneDNN at load. compiled: fuse the glue, with a C++ compiler."""
+    # Without hardware for it, a half-precision matmul is many times slower than one in fp32.
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16())
     fuse = _compile if compiled else lambda function: function
     kernels = Kernels(
@@ -29,13 +31,13 @@ def cpu_kernels(dtype: torch.dtype, *, prepack: bool, compiled: bool = False) ->
         normalize=fuse(norm.normalize),
         gated_norm=fuse(norm.gated_norm),
         rotate=fuse(rope.rotate),
-        attend=attend if native else partial(_widened, attend),
+        attend=attend if native else _widening_attend,
         convolve=partial(convolution.convolve, filter_rows=fuse(convolution.filter_rows)),
     )
-    if not native:
-        kernels = replace(kernels, linear=partial(_widened, matmul.linear))
-    elif prepack and torch.backends.mkldnn.is_available():
-        kernels = replace(kernels, pack=_pack, linear=_packed_linear)
+    if native and prepack and _onednn_supports(dtype):
+        kernels = replace(kernels, pack=_reorder, linear=_reordered_linear)
+    elif dtype == torch.float32 or not native:
+        kernels = replace(kernels, pack=_keep_narrow, linear=_widening_linear)
     activate = fuse(matmul.activate)
     return replace(
         kernels,
@@ -44,17 +46,33 @@ def cpu_kernels(dtype: torch.dtype, *, prepack: bool, compiled: bool = False) ->
     )
 
 
-def _pack(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight, 512)
+def _onednn_supports(dtype: torch.dtype) -> bool:
+    available = torch.backends.mkldnn.is_available()
+    return available and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _reorder(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _TYPICAL_ROWS)
+
+
+def _reordered_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def _widened(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """Compute in fp32: without hardware for it, a half-precision matmul is many times slower."""
-    return operator(*(x.float() if isinstance(x, Tensor) else x for x in arguments)).to(arguments[0].dtype)
+def _keep_narrow(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Half-precision weights widen exactly when used, so an fp32 model need not take twice the memory."""
+    return weight if dtype == torch.float32 else weight.to(dtype)
+
+
+def _widening_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In fp32, widening only as much of the weight at a time as stays in the cache."""
+    wide = x.float()
+    out = torch.cat([wide @ block.float().T for block in weight.split(_WIDENED_ROWS)], dim=1)
+    return (out if bias is None else out.add_(bias)).to(x.dtype)
+
+
+def _widening_attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Layout) -> Tensor:
+    return attend(q.float(), kv.float(), past.float(), gate, layout).to(q.dtype)
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,11 +1,16 @@
 """Linear layers."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
+def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A stored weight [out, in], in the form that `linear` takes for inputs of this dtype."""
+    return weight.to(dtype).contiguous()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x [T, in] times weight [out, in], as `Kernels.pack` returned it."""
     return F.linear(x, weight, bias)
 
 
