@@ -1,6 +1,7 @@
 """The engine's public class."""
 
 import asyncio
+import weakref
 from array import array
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 from engine.defaults import DEFAULT_MODEL, MAX_QUEUE, MAX_REQUEST_TOKENS
 from engine.errors import BusyError, RequestError, TooLongError
 from engine.prompt import Prompter
+from engine.prompt.cancel import off_loop
 from engine.readout import read_answers
 from engine.runtime.job import Job
 from engine.runtime.tree import TokenTree
@@ -23,6 +25,8 @@ from engine.schema import Request, Response, Usage, parse_request
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_INLINE_LOGITS = 4096  # reading out more would hold up an event loop
 
 
 def load_prompter(model: str | Path = DEFAULT_MODEL) -> Prompter:
@@ -56,6 +60,7 @@ class Engine:
         self.kernels = decoder.kernels.name
         self.vocab, self.context = decoder.config.vocab, decoder.config.context
         self._folder, self._worker, self._max_request_tokens = folder, worker, max_request_tokens
+        weakref.finalize(self, worker.close)  # also runs at exit
         self._token_budget, self._totals = worker.scheduler.token_budget, worker.scheduler.totals
 
     @classmethod
@@ -127,9 +132,12 @@ class Engine:
         return self._respond(call, _wait(call.job))
 
     async def aanswer(self, request: Request | Mapping[str, Any], *, scope: str = "") -> Response:
-        call = await asyncio.to_thread(self._prepare, request, scope)
+        call = await off_loop(self._prepare, request, scope)
         self._worker.submit(call.job)
-        return self._respond(call, await asyncio.wrap_future(call.job.future))
+        logits = await asyncio.wrap_future(call.job.future)
+        if logits.size > _INLINE_LOGITS:
+            return await off_loop(self._respond, call, logits)
+        return self._respond(call, logits)
 
     def system_one_many(self, requests: Iterable[Request | Mapping[str, Any]]) -> Iterator[Response]:
         """Answer requests lazily and in order, reading far enough ahead to keep the passes full."""
@@ -140,11 +148,14 @@ class Engine:
                 call = ahead.popleft()
                 yield self._respond(call, _wait(call.job))
 
+        calls = (self._prepare(request, "") for request in requests)
         try:
-            for request in requests:
+            while True:
                 try:
-                    call = self._prepare(request, "")
-                except RequestError:
+                    call = next(calls)
+                except StopIteration:
+                    break
+                except Exception:  # a bad request, or the caller's iterator, fails in its turn
                     yield from drain(0)
                     raise
                 try:
@@ -179,7 +190,7 @@ class Engine:
 
         if not len(prompts) or not len(token_ids):
             return torch.zeros(len(prompts), len(token_ids))
-        job = await asyncio.to_thread(self._prepare_tokens, prompts, token_ids, scope)
+        job = await off_loop(self._prepare_tokens, prompts, token_ids, scope)
         self._worker.submit(job)
         return torch.from_numpy(await asyncio.wrap_future(job.future))
 
@@ -219,6 +230,8 @@ class Engine:
 
     def _check(self, job: Job) -> None:
         """Refuse here what would otherwise fail on the device, and take other requests with it."""
+        if not isinstance(job.scope, str):
+            raise RequestError(f"scope must be a string, not {type(job.scope).__name__}")
         if job.tokens > self._max_request_tokens:
             limit = self._max_request_tokens
             raise TooLongError(f"the request has {job.tokens:,} distinct tokens, and the limit is {limit:,}")

@@ -2,9 +2,13 @@
 
 import asyncio
 import copy
+import gc
+import json
+import random
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
@@ -13,12 +17,14 @@ import pytest
 import torch
 import typesafe_sdk
 from conftest import SMOL
-from models import TOKEN_IDS, VOCAB, forked_prompts, tiny, unforked
-from transformers import AutoModelForCausalLM
+from models import HYBRID, TINY, TOKEN_IDS, VOCAB, forked_prompts, tiny, unforked
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bench.shapes import random_model, shape_config
 from engine import Choice, Engine, Noul, Score
 from engine.errors import BusyError, NumericalError, RequestError, TooLongError, UnavailableError
 from engine.model.decoder import Decoder
+from engine.prompt.encoder import TextEncoder
 from engine.schema import parse_request
 
 STATE = {"note": "Water is pooling under the sink"}
@@ -122,6 +128,12 @@ def test_many_answers_what_came_before_a_bad_request(smol):
     assert next(replies).answers.keys() == QUESTIONS.keys()
     with pytest.raises(RequestError):
         next(replies)
+    replies = smol.system_one_many(
+        map(json.loads, ['{"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}', "{"])
+    )
+    assert list(next(replies).answers) == ["q"]
+    with pytest.raises(json.JSONDecodeError):
+        next(replies)
 
 
 def test_the_async_call_gives_the_same_answer(smol):
@@ -222,3 +234,81 @@ def test_closing_finishes_the_calls_under_way(tmp_path, monkeypatch):
 def test_importing_the_engine_imports_no_torch():
     check = "import sys; from engine import Engine; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_growing_conversation_recomputes_little_and_shares_its_policy(tmp_path):
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(tmp_path)
+    sizes = TINY | HYBRID | {"vocab_size": 49152, "max_position_embeddings": 8192}
+    policy, rng = "Refund only unopened goods, and only with a receipt. " * 40, random.Random(0)
+    with load_tiny(
+        tmp_path, random_model(shape_config("Qwen3.5-4B", **sizes), "cpu", torch.float32)
+    ) as engine:
+        for conversation in range(2):
+            messages, held = [], 0
+            for _ in range(8):
+                words = rng.choices(["my", "order", "is", "late", "42"], k=rng.choice([1, 12, 150]))
+                messages.append({"role": "user", "content": " ".join(words)})
+                request = parse_request(
+                    {"state": {"policy": policy, "chat": messages}, "questions": QUESTIONS}
+                )
+                warm = engine.answer(request)
+                assert warm.usage.x_cached_tokens >= max(held - 96, 400 * conversation)
+                assert_same(
+                    probabilities(warm), probabilities(engine.answer(request, scope=str(rng.random())))
+                )
+                held = len(engine.prompter.encode(request).prefix)
+
+
+def test_a_bad_scope_is_refused_and_harms_nothing(smol):
+    with pytest.raises(RequestError, match="scope"):
+        smol.next_token_logits([[1]], [0], scope=42)
+    assert smol.next_token_logits([[1]], [0], scope="\ud800").shape == (1, 1)
+
+
+def test_a_cancelled_call_stops_tokenising(smol, monkeypatch):
+    started, resume, batches = threading.Event(), threading.Event(), []
+    spell_out = TextEncoder._spell_out
+
+    def held(encoder, ids):
+        batches.append(ids)
+        started.set()
+        assert resume.wait(60)
+        return spell_out(encoder, ids)
+
+    async def abandon():
+        task = asyncio.create_task(smol.asystem_one(" " * 300_000, QUESTIONS))
+        await asyncio.to_thread(started.wait)
+        task.cancel()
+        await asyncio.wait([task])
+        resume.set()
+
+    monkeypatch.setattr(TextEncoder, "_spell_out", held)
+    asyncio.run(abandon())  # waits for the tokenising thread to end
+    assert len(batches) == 1
+
+
+def test_a_thread_that_outlives_the_main_one_is_answered_and_the_process_ends(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    script = f"""
+import threading
+from engine import Engine
+engine = Engine.load({str(tmp_path)!r}, tune=False)
+def late():
+    threading.main_thread().join()
+    print(*engine.next_token_logits([[1]], [0, 1]).shape)
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "1 2\n"
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_the_model_is_freed_when_closed_or_dropped(closed, tmp_path):
+    engine = load_tiny(tmp_path)
+    engine.next_token_logits([[1] * 100], [0])
+    weights = weakref.ref(engine._worker.scheduler.runner.decoder.weights)
+    if closed:
+        engine.close()
+    else:
+        del engine
+    gc.collect()
+    assert weights() is None

@@ -184,3 +184,16 @@ print(engine.next_token_logits({PROMPTS}, [5]).tolist())
     )
     assert "TUNED CPU PATH FAILED" in run.stderr
     assert np.abs(json.loads(run.stdout) - unforked(tiny("qwen2"), PROMPTS)[:, [5]]).max() < 1e-3
+
+
+def test_yarn_extends_the_context(tmp_path):
+    with Engine.load(write(tmp_path, "qwen3-yarn", max_position_embeddings=128), tune=False) as engine:
+        assert engine.context == 8 * 128
+
+
+def test_a_request_names_the_missing_tokenizer(tmp_path):
+    with (
+        Engine.load(write(tmp_path, "qwen3"), tune=False) as engine,
+        pytest.raises(ModelError, match="tokenizer"),
+    ):
+        engine.system_one("x", {"q": {"type": "noul", "instructions": "Is it?"}})

@@ -75,7 +75,8 @@ def record_passes(scheduler):
 def held_bytes():
     gc.collect()
     branches = [x for x in gc.get_objects() if type(x) is Branch and x.kv is not None]
-    return sum(t.untyped_storage().nbytes() for b in branches for t in (b.kv, *(b.snapshot or ())))
+    storages = (tensor.untyped_storage() for b in branches for tensor in (b.kv, *(b.snapshot or ())))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -278,3 +279,31 @@ def test_buckets_cover_the_budget_with_little_padding(budget):
     sizes = bucket_sizes(budget)
     assert sizes[-1] >= budget
     assert all(larger - size <= max(16, size / 32) for size, larger in pairwise(sizes))
+
+
+def test_out_of_memory_fails_the_job_that_holds_the_memory(decoder):
+    scheduler, forward = scheduler_for(decoder, 100), decoder.forward
+    long = job_of(asking(tokens(980, 0)))
+    scheduler.admit(long)
+    for _ in range(7):
+        scheduler.step()
+
+    def full(layout, memory):
+        if not long.future.done():
+            raise torch.OutOfMemoryError
+        return forward(layout, memory)
+
+    decoder.forward = full
+    ask(scheduler, "hybrid", asking(tokens(20, 1)))
+    assert isinstance(long.future.exception(0), OutOfMemoryError)
+
+
+@pytest.mark.parametrize("family", ["qwen3"])
+def test_jobs_that_resume_inside_a_cached_branch_copy_none_of_it(decoder):
+    scheduler, state = scheduler_for(decoder, 1024, ROOMY), tokens(500, 0)
+    ask(scheduler, "qwen3", asking(state))
+    before = held_bytes()
+    jobs = [job_of(asking(state[:400], seed)) for seed in range(10) if seed != state[400]]
+    for job in jobs:
+        scheduler.admit(job)
+    assert {job.cached_tokens for job in jobs} == {400} and held_bytes() == before

@@ -11,7 +11,8 @@ from dataclasses import replace
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
 from engine.runtime.graphs import Graphs, Recorder
-from engine.runtime.selfcheck import check_kernels
+from engine.runtime.runner import Runner
+from engine.runtime.selfcheck import check_graphs, check_kernels
 from engine_kernels import Kernels
 from engine_kernels.cuda import Chip, triton_kernels
 from engine_kernels.layout import TAIL, Capacity, Layout, Run, tabulate
@@ -151,7 +152,7 @@ def test_a_bucket_serves_different_trees(tmp_path):
 def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
     plain = decoder_for(tiny("hybrid"), tmp_path, device=DEVICE)
     good = replace(PLAIN, convolve=TRITON.convolve, delta_rule=TRITON.delta_rule)
-    check_kernels(Decoder(plain.config, plain.weights, good))
+    check_kernels(Decoder(plain.config, plain.weights, good), 200)
 
     def ignores_the_past(q, kv, past, gate, layout):
         return PLAIN.attend(q, kv, torch.zeros_like(past), gate, layout)
@@ -161,4 +162,16 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
 
     for name, bad in (("attend", ignores_the_past), ("convolve", saves_no_tail)):
         with pytest.raises(ModelError, match=name):
-            check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})))
+            check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})), 200)
+
+
+def test_the_self_check_notices_a_graph_that_replays_stale_tables(tmp_path):
+    decoder = decoder_for(tiny("qwen2"), tmp_path, TRITON, device=DEVICE)
+
+    def stale(forward):
+        result = forward()
+        return lambda: result
+
+    check_graphs(Runner(decoder, Graphs(decoder, 16, Recorder() if ON_GPU else lambda forward: forward)))
+    with pytest.raises(ModelError, match="graph"):
+        check_graphs(Runner(decoder, Graphs(decoder, 16, stale)))

@@ -76,6 +76,7 @@ def serve(
         ) as engine,
         frozen_heap(),
     ):
+        engine.prompter  # noqa: B018  a model with no tokenizer must fail now, not on every request
         server = http_server(create_app(engine, access, limits))
         listener.listen()
         print(f"Serving {engine.name} at {url_of(listener)}", file=sys.stderr)

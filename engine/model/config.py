@@ -70,7 +70,7 @@ def read_config(folder: Path) -> Config:
         vocab=text.vocab_size,
         hidden=text.hidden_size,
         mlp=text.intermediate_size,
-        context=text.max_position_embeddings,
+        context=_context(text),
         eps=text.rms_norm_eps,
         tied=any(getattr(level, "tie_word_embeddings", False) for level in (outer, text)),
         recurrent=tuple(kind == "linear_attention" for kind in _layer_types(text)),
@@ -86,6 +86,14 @@ def read_config(folder: Path) -> Config:
         if hybrid
         else None,
     )
+
+
+def _context(text: Any) -> int:
+    """Turning YaRN on extends the context, whether or not the config's own figure was raised with it."""
+    rope, stated = text.rope_parameters, text.max_position_embeddings
+    if rope["rope_type"] != "yarn":
+        return stated
+    return max(stated, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", stated)))
 
 
 def _layer_types(text: Any) -> list[str]:

@@ -9,6 +9,7 @@ from engine.model.config import Config, DeltaConfig
 from engine.model.weights import Attention, DeltaNet, Weights
 from engine_kernels import Kernels
 from engine_kernels.layout import TAIL, Layout
+from engine_kernels.norm import rms_norm
 
 _HEAD_BLOCK = 8192  # rows of the head held in fp32 at once
 
@@ -65,7 +66,7 @@ class Decoder:
             ops.add_linear(residual, x.flatten(1), layer.mixer.out, layer.mixer.out_bias)
             x = ops.normalize(residual, layer.mlp_norm, eps, self.dtype)
             ops.add_linear(residual, ops.swiglu(x, layer.gate_up), layer.down)
-        return ops.normalize(residual, self.weights.norm, eps, torch.float32)
+        return rms_norm(residual, self.weights.norm, eps)
 
     def logits(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
         """Only the named rows of the head, in fp32: half precision rounds different inputs into ties."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tokenizers import Tokenizer
 
 from engine.errors import TooLongError
+from engine.prompt.cancel import stop_if_abandoned
 from engine.prompt.seams import split
 
 # Goes before each piece and is then dropped, so that SentencePiece does not take the piece for the start
@@ -66,7 +67,7 @@ class TextEncoder:
 
     def _look_up(self, pieces: list[str]) -> dict[str, list[int]]:
         memo = self._memo  # only ever added to; another thread may swap in a fresh one
-        if new := list({piece for piece in pieces if piece not in memo}):
+        for new in _batches({piece for piece in pieces if piece not in memo}):
             for piece, ids in zip(new, self._tokenize(new), strict=True):
                 memo[piece] = ids
                 self._memo_bytes += 160 + len(piece) + 40 * len(ids)  # as Python objects
@@ -75,6 +76,7 @@ class TextEncoder:
         return memo
 
     def _tokenize(self, pieces: list[str]) -> list[list[int]]:
+        stop_if_abandoned()
         texts = [ANCHOR + piece for piece in pieces]
         # A batch of one runs on this thread; a larger one wakes the tokenizer's thread pool.
         batches = [texts] if sum(map(len, texts)) >= PARALLEL_CHARS else [[text] for text in texts]
@@ -98,4 +100,5 @@ def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
         if chars >= BATCH_CHARS:
             yield batch
             batch, chars = [], 0
-    yield batch
+    if batch:
+        yield batch

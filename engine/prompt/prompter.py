@@ -47,6 +47,8 @@ class Prompter:
         """Use the tokenizer and chat template in `folder`, for prompts of at most `context` tokens."""
         from transformers import AutoTokenizer, TokenizersBackend  # slow, and it imports torch
 
+        if not any(folder.glob("tokenizer*")):
+            raise ModelError(f"{folder} has no tokenizer files.")
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         except Exception as error:  # tokenizers raises the bare class for a damaged file

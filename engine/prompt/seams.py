@@ -8,6 +8,7 @@ newline, or between punctuation and a newline.
 import re
 
 PIECE_CHARS = 512
+MAX_PIECE_CHARS = 65_536  # cut here even with no seam: a tokenizer takes 100 times a piece's size
 LOOK_BACK_CHARS = 128
 
 _SEAM = r"(?:(?<=\S)(?= )|(?<=[^\W\d_])(?=[\n\u3001\u3002\uff0c]))"
@@ -18,9 +19,14 @@ _LAST_SEAM = re.compile(".*" + _SEAM, re.DOTALL)
 def split(text: str) -> list[str]:
     """Pieces of about PIECE_CHARS. Text that grows at its end keeps its earlier pieces."""
     pieces, start = [], 0
-    while seam := _NEXT_SEAM.search(text, start + PIECE_CHARS):
-        pieces.append(text[start : seam.start()])
-        start = seam.start()
+    while True:
+        limit = start + MAX_PIECE_CHARS
+        seam = _NEXT_SEAM.search(text, start + PIECE_CHARS, limit)
+        if not seam and limit >= len(text):
+            break
+        end = seam.start() if seam else limit
+        pieces.append(text[start:end])
+        start = end
     pieces.append(text[start:])
     return pieces
 

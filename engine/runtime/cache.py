@@ -29,7 +29,7 @@ class PrefixCache:
         self.budget = budget
         self.bytes = 0
         self.entries: OrderedDict[bytes, Branch] = OrderedDict()
-        self._holders: Counter[Branch] = Counter()
+        self._holders: Counter[int] = Counter()  # entries, by the address of each block of keys they need
 
     def __contains__(self, branch: Branch) -> bool:
         return branch.key is not None and self.entries.get(branch.key) is branch
@@ -41,13 +41,12 @@ class PrefixCache:
     def add(self, branch: Branch) -> list[Branch]:
         """Returns the entries that left to make room."""
         assert branch.key and branch.key not in self.entries
-        if _entry_bytes(branch) + sum(map(_bytes, branch.lineage())) > self.budget:
+        blocks = _blocks(branch)
+        if _entry_bytes(branch) + sum(blocks.values()) > self.budget:
             return []  # it would push everything out, and then itself
         self.entries[branch.key] = branch
-        self.bytes += _entry_bytes(branch) + sum(
-            _bytes(b) for b in branch.lineage() if b not in self._holders
-        )
-        self._holders.update(branch.lineage())
+        self.bytes += _entry_bytes(branch) + sum(blocks[at] for at in blocks.keys() - self._holders.keys())
+        self._holders.update(blocks.keys())
         return self.shrink(self.budget)
 
     def shrink(self, size: int) -> list[Branch]:
@@ -57,21 +56,23 @@ class PrefixCache:
             _, branch = self.entries.popitem(last=False)
             evicted.append(branch)
             self.bytes -= _entry_bytes(branch)
-            for part in branch.lineage():
-                self._holders[part] -= 1
-                if not self._holders[part]:
-                    del self._holders[part]
-                    self.bytes -= _bytes(part)
+            for at, block_bytes in _blocks(branch).items():
+                self._holders[at] -= 1
+                if not self._holders[at]:
+                    del self._holders[at]
+                    self.bytes -= block_bytes
         return evicted
 
 
 def _entry_bytes(branch: Branch) -> int:
-    return len(branch.key or b"") + sum(tensor.nbytes for tensor in branch.snapshot or ())
+    on_host = len(branch.key or b"") + len(branch.tokens) * _HOST_BYTES_PER_TOKEN
+    return on_host + sum(tensor.nbytes for tensor in branch.snapshot or ())
 
 
-def _bytes(branch: Branch) -> int:
-    assert branch.kv is not None
-    return branch.kv.nbytes + len(branch.tokens) * _HOST_BYTES_PER_TOKEN
+def _blocks(branch: Branch) -> dict[int, int]:
+    """The sizes, by address, of the keys and values up to its end. A slice keeps its whole block alive."""
+    storages = (part.kv.untyped_storage() for part in branch.lineage() if part.kv is not None)
+    return {storage.data_ptr(): storage.nbytes() for storage in storages}
 
 
 def attach(
@@ -81,7 +82,7 @@ def attach(
 
     Returns the branch that it resumes from, and the last of the new keyed branches hung below that.
     """
-    key = sha256(job.scope.encode()).digest() + array("i", job.prefix).tobytes()
+    key = sha256(job.scope.encode(errors="surrogatepass")).digest() + array("i", job.prefix).tobytes()
 
     def key_at(length: int) -> bytes:
         return key[: _SCOPE_BYTES + length * _TOKEN_BYTES]
@@ -120,4 +121,4 @@ def _cut(branch: Branch, length: int, recurrent: bool) -> Branch | None:
     if recurrent:  # a recurrent state cannot be rewound
         return None
     assert part.kv is not None
-    return Branch(part.tokens[:count], part.parent, done=True, kv=part.kv[:, :count].clone())
+    return Branch(part.tokens[:count], part.parent, done=True, kv=part.kv[:, :count])

@@ -149,9 +149,10 @@ class Scheduler:
             branch.kv = branch.snapshot = None
         tokens = sum(len(branch.tokens) for branch in taken)
         if tokens <= _SMALLEST_RETRY and not self.cache.bytes:
-            # What the other jobs hold may be the cause, so the one that holds most goes.
-            largest = max(served, key=lambda job: job.tokens)
-            largest.settle(OutOfMemoryError(f"a request of {largest.tokens:,} tokens does not fit in memory"))
+            # What a waiting job holds may be the cause, so the one that holds most goes.
+            live = [job for job in self.jobs if job.ends and not job.future.done()]
+            victim = max(live or served, key=lambda job: (_tokens_held(job), job in served))
+            victim.settle(OutOfMemoryError(f"a request of {victim.tokens:,} tokens does not fit in memory"))
         self._uncached.update(self.cache.shrink(0))
         self._budget = min(self._budget, max(tokens // 2, _SMALLEST_RETRY))
 
@@ -168,6 +169,10 @@ class Scheduler:
                 branch.snapshot = None
         self._uncached = needed
         self.totals.cache_bytes = self.cache.bytes
+
+
+def _tokens_held(job: Job) -> int:
+    return next((branch.end for branch in job.ends[0].lineage() if branch.done), 0)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -14,7 +14,7 @@ from engine.model.weights import Loader
 from engine.runtime.graphs import Graphs, Recorder
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
-from engine.runtime.selfcheck import check_kernels, warm_up
+from engine.runtime.selfcheck import check_graphs, check_kernels, warm_up
 from engine.runtime.settings import Settings
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
@@ -64,8 +64,10 @@ def _tuned_for_cuda(plain: Decoder, token_budget: int) -> Runner:
     properties = torch.cuda.get_device_properties(plain.device)
     chip = Chip.of(properties.major, properties.multi_processor_count)
     decoder = Decoder(plain.config, plain.weights, triton_kernels(chip))
-    check_kernels(decoder)
-    return Runner(decoder, Graphs(decoder, token_budget, Recorder()))
+    check_kernels(decoder, token_budget)
+    runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))
+    check_graphs(runner)
+    return runner
 
 
 def _default_cache_bytes(device: torch.device) -> int:

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from threading import Lock
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import RLock, Thread, current_thread
 from typing import TYPE_CHECKING
 
 from engine.errors import BusyError, UnavailableError
@@ -21,65 +22,62 @@ class Worker:
     """Whatever has arrived when a pass ends may join the next. An idle worker starts at once."""
 
     def __init__(self, start: "Callable[[], Scheduler]", max_queue: int) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="forkscore")
-        self.scheduler = self._thread.submit(start).result()
         self.unavailable: str | None = None  # why it takes no more work
         self.queued = 0  # places taken by unsettled jobs
         self._max_queue = max_queue
-        self._lock = Lock()
-        self._inbox: list[Job] = []
-        self._running = False
+        self._lock = RLock()  # the garbage collector may call `close` on a thread that holds it
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None closes
+        self._starts, started = [start], Future["Scheduler"]()
+        self._thread = Thread(target=self._work, args=(started,), name="forkscore", daemon=True)
+        self._thread.start()
+        self.scheduler = started.result()
 
-    def submit(self, *jobs: Job) -> None:
-        """Queue the jobs together. An empty queue takes any; otherwise they must fit."""
-        places = sum(map(_places, jobs))
+    def submit(self, job: Job) -> None:
+        """An empty queue takes any job; otherwise it must fit."""
+        places = 1 + job.tokens // _TOKENS_PER_PLACE
+
+        def release(_: object) -> None:
+            with self._lock:
+                self.queued -= places
+
         with self._lock:
             if self.unavailable:
                 raise UnavailableError(self.unavailable)
             if self.queued and self.queued + places > self._max_queue:
                 raise BusyError("the engine's queue is full")
             self.queued += places
-            for job in jobs:
-                job.future.add_done_callback(self._releaser(_places(job)))
-            self._inbox += jobs
-            if not self._running:
-                self._running = True
-                self._thread.submit(self._work)
+            job.future.add_done_callback(release)
+            self._inbox.put(job)
 
     def close(self) -> None:
         """Finish what is queued, then free the model."""
         with self._lock:
             self.unavailable = "the engine is closed"
-        self._thread.shutdown()
+            self._inbox.put(None)
+        if current_thread() is not self._thread:
+            self._thread.join()
         self.__dict__.pop("scheduler", None)
 
-    def _releaser(self, places: int) -> Callable[[object], None]:
-        def release(_: object) -> None:
-            with self._lock:
-                self.queued -= places
-
-        return release
-
-    def _work(self) -> None:
-        scheduler, arrived = self.scheduler, []
+    def _work(self, started: "Future[Scheduler]") -> None:
         try:
-            while True:
-                with self._lock:
-                    arrived, self._inbox = self._inbox, []
-                    if not arrived and not scheduler.jobs:
-                        self._running = False
-                        return
-                for job in arrived:
-                    scheduler.admit(job)
+            scheduler = self._starts.pop()()  # popped, to let go of the weights that it was given
+        except BaseException as error:
+            started.set_exception(error)
+            return
+        started.set_result(scheduler)
+        job, closing = None, False
+        try:
+            while scheduler.jobs or not closing:
+                while not self._inbox.empty() or not (scheduler.jobs or closing):
+                    if job := self._inbox.get():
+                        scheduler.admit(job)
+                    closing |= job is None
+                job = None
                 scheduler.step()
         except BaseException as error:  # the device's state is now unknown, so no later answer can be trusted
             log.exception("The device thread has stopped.")
             with self._lock:
                 self.unavailable = f"the device thread has stopped: {type(error).__name__}: {error}"
-                stranded = [*scheduler.jobs, *arrived, *self._inbox]
-            for job in stranded:
-                job.settle(UnavailableError(self.unavailable))
-
-
-def _places(job: Job) -> int:
-    return 1 + job.tokens // _TOKENS_PER_PLACE
+            unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
+            for stranded in filter(None, [job, *scheduler.jobs, *unread]):
+                stranded.settle(UnavailableError(self.unavailable))

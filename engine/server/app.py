@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from engine.core import Engine
 from engine.errors import UnavailableError
+from engine.prompt.cancel import off_loop
 from engine.server.access import Access, cache_scope
 from engine.server.body import BodyReader
 from engine.server.errors import Failure, error_response
@@ -109,7 +110,9 @@ def _endpoint(
             reply = await _while_connected(
                 http, route.answer(engine, request, scope=cache_scope(http.headers))
             )
-        return Response(reply.model_dump_json(), media_type="application/json")
+            # A reply grows with its request, and a large one would hold up the event loop.
+            body = await off_loop(reply.model_dump_json) if bodies.is_large(http) else reply.model_dump_json()
+        return Response(body, media_type="application/json")
 
     return answer
 

@@ -55,6 +55,9 @@ class BodyReader:
         finally:
             self._held.pop(http, None)
 
+    def is_large(self, http: Request) -> bool:
+        return http in self._held
+
     async def _read(self, http: Request, kind: type[T]) -> T:
         encoding = _encoding(http)
         sent = await self._receive(http)

@@ -1,10 +1,9 @@
 """First-token logprobs, for clients that word their own prompts and read the answer from them."""
 
-import asyncio
-
 import numpy as np
 
 from engine.core import Engine
+from engine.prompt.cancel import off_loop
 from engine.prompt.raw import RawPrompter
 from engine.server import openai
 
@@ -12,7 +11,7 @@ _CANDIDATES = 10 * openai.MAX_ALTERNATIVES  # leaves enough once those that diff
 
 
 async def complete(engine: Engine, request: openai.CompletionRequest, *, scope: str) -> openai.Completion:
-    prompt = await asyncio.to_thread(engine.prompter.raw.text, request.prompt)
+    prompt = await off_loop(engine.prompter.raw.text, request.prompt)
     ranked = await _next_tokens(engine, prompt, request.logprobs or 1, scope)
     logprobs = openai.CompletionLogprobs(
         tokens=[ranked[0].token],
@@ -28,7 +27,7 @@ async def complete(engine: Engine, request: openai.CompletionRequest, *, scope: 
 
 async def complete_chat(engine: Engine, request: openai.ChatRequest, *, scope: str) -> openai.ChatCompletion:
     turns = [(message.role, message.content) for message in request.messages]
-    prompt = await asyncio.to_thread(engine.prompter.raw.chat, turns)
+    prompt = await off_loop(engine.prompter.raw.chat, turns)
     count = request.top_logprobs or 0
     ranked = await _next_tokens(engine, prompt, count or 1, scope)
     chosen = openai.ChosenToken(token=ranked[0].token, logprob=ranked[0].logprob, top_logprobs=ranked[:count])
@@ -42,7 +41,7 @@ async def complete_chat(engine: Engine, request: openai.ChatRequest, *, scope: s
 async def _next_tokens(engine: Engine, prompt: list[int], count: int, scope: str) -> list[openai.Alternative]:
     raw = engine.prompter.raw
     logits = await engine.anext_token_logits([prompt], range(min(engine.vocab, raw.vocab)), scope=scope)
-    return await asyncio.to_thread(_likeliest, logits.numpy()[0], count, raw)
+    return await off_loop(_likeliest, logits.numpy()[0], count, raw)
 
 
 def _likeliest(logits: np.ndarray, count: int, raw: RawPrompter) -> list[openai.Alternative]:
