@@ -236,11 +236,11 @@ class Engine:
             limit = self._max_request_tokens
             raise TooLongError(f"the request has {job.tokens:,} distinct tokens, and the limit is {limit:,}")
         ids = job.token_ids
-        tokens = job.prefix + list((ids[0], ids[-1]) if isinstance(ids, range) else ids)
+        tokens = list((ids[0], ids[-1]) if isinstance(ids, range) else ids)
         for node in job.suffixes.nodes():
             tokens += node.tokens
         try:
-            valid = np.frombuffer(array("I", tokens), np.uintc).max() < self.vocab
+            valid = np.frombuffer(job.packed_prefix + array("I", tokens), np.uintc).max() < self.vocab
         except (TypeError, OverflowError):
             valid = False
         if not valid:

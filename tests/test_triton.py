@@ -20,7 +20,7 @@ from engine_kernels.layout import TAIL, Capacity, Layout, Run, tabulate
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 # Few processors, so that small inputs reach the tiles meant for large ones.
-CHIP = Chip.of(torch.cuda.get_device_capability()[0], 4) if ON_GPU else Chip(4, hopper=True, overlap=False)
+CHIP = Chip(4, hopper=not ON_GPU or torch.cuda.get_device_capability()[0] == 9)
 TRITON = triton_kernels(CHIP)
 PLAIN = Kernels()
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | ({torch.bfloat16: 1.5e-2} if ON_GPU else {})
@@ -43,7 +43,7 @@ ROWS, PAST, SLOTS = 200, 75, 5
 @pytest.fixture
 def layout():
     capacity = Capacity(ROWS, len(RUNS))
-    tables = torch.from_numpy(tabulate(RUNS, [0] * ROWS, [0], capacity))
+    tables = tabulate(RUNS, [0] * ROWS, [0], capacity)
     return Layout.over(tables.to(DEVICE), capacity, RUNS)
 
 

@@ -46,12 +46,12 @@ def launches(shape, chip, dtype, rows):
         shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
         config = read_config(Path(folder))
     # cuBLAS's mixed-precision addmm has no meta version.
-    kernels = replace(triton_kernels(Chip.of(chip // 10, 132)), add_linear=add_linear)
+    kernels = replace(triton_kernels(Chip(132, hopper=chip == 90)), add_linear=add_linear)
     decoder = Decoder(
         config, Loader(Blank(), config, torch.device("meta"), dtype, kernels.pack).load(), kernels
     )
     capacity = Capacity(rows, 32)
-    tables = torch.from_numpy(tabulate([Run(0, 1)], [0], [0], capacity)).to("meta")
+    tables = tabulate([Run(0, 1)], [0], [0], capacity).to("meta")
     memory = decoder.new_memory([decoder.new_kv(64)], decoder.new_kv(rows), 2)
     seen = []
     JITFunction.run = lambda kernel, *arguments, grid, warmup, **named: seen.append(

@@ -14,7 +14,7 @@ from engine.runtime.tree import shared_length
 MIN_GAIN = 64
 """A place is kept only if it lies this many tokens past the last one: a snapshot is large."""
 
-_TOKEN_BYTES = array("i").itemsize
+_TOKEN_BYTES = array("I").itemsize
 _SCOPE_BYTES = sha256().digest_size
 _HOST_BYTES_PER_TOKEN = 40  # in a list of Python integers
 
@@ -82,7 +82,7 @@ def attach(
 
     Returns the branch that it resumes from, and the last of the new keyed branches hung below that.
     """
-    key = sha256(job.scope.encode(errors="surrogatepass")).digest() + array("i", job.prefix).tobytes()
+    key = sha256(job.scope.encode(errors="surrogatepass")).digest() + job.packed_prefix.tobytes()
 
     def key_at(length: int) -> bytes:
         return key[: _SCOPE_BYTES + length * _TOKEN_BYTES]

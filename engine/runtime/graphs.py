@@ -30,6 +30,11 @@ def bucket_sizes(budget: int) -> list[int]:
     return sizes
 
 
+def staged(tensor: Tensor) -> Tensor:
+    """Ready to upload without waiting for the GPU. The driver itself queues a small one."""
+    return tensor.pin_memory() if tensor.nbytes > 32768 else tensor
+
+
 class Recorder:
     """Captures graphs that share one memory pool: each result lasts until the next replay of any."""
 
@@ -73,7 +78,7 @@ class Graphs:
         self._buckets: list[_Bucket] = []
         for rows in reversed(sizes):  # the largest sizes the pool, and the rest fit inside it
             capacity = Capacity(rows, max_branches(rows) + _PAST_RUNS)
-            tables = torch.from_numpy(tabulate([Run(0, 1)], [0], [0], capacity)).to(decoder.device)
+            tables = tabulate([Run(0, 1)], [0], [0], capacity).to(decoder.device)
             forward = partial(decoder.forward, Layout.over(tables, capacity, runs=()), self.memory)
             self._buckets.insert(0, _Bucket(capacity, tables, record(forward)))
 
@@ -91,8 +96,8 @@ class Graphs:
         if past := _past_tokens(step):
             torch.cat(step.past, dim=1, out=self._past[:, :past])
         answers = list(step.answers.values())
-        tables = torch.from_numpy(tabulate(step.runs, step.tokens, answers, bucket.capacity))
-        bucket.tables.copy_(tables.pin_memory() if bucket.tables.is_cuda else tables, non_blocking=True)
+        tables = tabulate(step.runs, step.tokens, answers, bucket.capacity)
+        bucket.tables.copy_(staged(tables) if bucket.tables.is_cuda else tables, non_blocking=True)
         return bucket.replay()
 
 

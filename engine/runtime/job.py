@@ -1,9 +1,11 @@
 """One caller's work, from submission to its logits."""
 
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -38,6 +40,10 @@ class Job:
         first, last = min(prompts), max(prompts)
         shared = min(shared_length(first, last), min(map(len, prompts)) - 1)
         return cls(first[:shared], TokenTree(prompt[shared:] for prompt in prompts), token_ids, scope=scope)
+
+    @cached_property
+    def packed_prefix(self) -> "array[int]":
+        return array("I", self.prefix)
 
     @property
     def tokens(self) -> int:

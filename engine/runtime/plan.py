@@ -24,7 +24,7 @@ def choose(queues: Iterable[list[Branch]], budget: int, *, recurrent: bool) -> l
     """Fill a pass from jobs' pending branches: as much as fits of the first, then others that fit whole."""
     first, *others = queues
     taken = _front(first, budget, recurrent)
-    if taken != first:
+    if taken != first or not others:
         return taken
     chosen, load = dict.fromkeys(taken), _Load.of(taken, set())
     for queue in others:

@@ -1,6 +1,7 @@
 """Running one pass on the device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from engine.model.decoder import Decoder, Memory
 from engine.runtime.branch import Branch
-from engine.runtime.graphs import Graphs
+from engine.runtime.graphs import Graphs, staged
 from engine.runtime.plan import Pass
 from engine_kernels.layout import Capacity, Layout, tabulate
 
@@ -32,8 +33,8 @@ class Runner:
         answer = {branch: index for index, branch in enumerate(step.answers)}
         blocks = []
         for token_ids, branches in reads.items():
-            rows = hidden.index_select(0, self._upload([answer[branch] for branch in branches]))
-            logits = self.decoder.logits(rows, self._upload(token_ids))
+            rows = hidden.index_select(0, self._upload(_indices(answer[branch] for branch in branches)))
+            logits = self.decoder.logits(rows, self._upload(_indices(token_ids)))
             blocks.append((branches, logits.to("cpu", non_blocking=self.runs_ahead)))
         finished = torch.cuda.current_stream().record_event() if self.runs_ahead else None
 
@@ -60,11 +61,13 @@ class Runner:
         _save(step, memory)
         return hidden
 
-    def _upload(self, values: Sequence[int] | np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(np.asarray(values, np.int32))
-        if self.runs_ahead:  # a copy from pageable memory may wait for the device
-            tensor = tensor.pin_memory()
+    def _upload(self, tensor: Tensor) -> Tensor:
+        tensor = staged(tensor) if self.runs_ahead else tensor
         return tensor.to(self.decoder.device, non_blocking=self.runs_ahead)
+
+
+def _indices(values: Iterable[int]) -> Tensor:
+    return torch.frombuffer(array("i", values), dtype=torch.int32)
 
 
 def _restore(step: Pass, memory: Memory) -> Memory:

@@ -62,7 +62,7 @@ def _tuned_for_cuda(plain: Decoder, token_budget: int) -> Runner:
     from engine_kernels.cuda import Chip, triton_kernels
 
     properties = torch.cuda.get_device_properties(plain.device)
-    chip = Chip.of(properties.major, properties.multi_processor_count)
+    chip = Chip(properties.multi_processor_count, hopper=properties.major == 9)
     decoder = Decoder(plain.config, plain.weights, triton_kernels(chip))
     check_kernels(decoder, token_budget)
     runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))

@@ -1,12 +1,15 @@
 """How one pass's token tree lies in memory, as the tables that the operators read."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 CHUNK = 64
@@ -41,29 +44,29 @@ class Capacity(NamedTuple):
     rows: int
     runs: int
 
-    def sections(self) -> Iterator[tuple[str, slice, tuple[int, ...]]]:
-        """Each table's place in the one buffer, aligned to 16 bytes as the kernels assume, and its shape."""
-        shapes = {
-            "counts": (4,),
-            "tokens": (self.rows,),
-            "positions": (self.rows,),
-            "keep": (self.rows,),
-            "history": (self.rows, TAIL),
-            "answers": (self.runs,),
-            "ranges": (self.runs, 4),
-            "scans": (self.runs, 4),
-            "chunks": (self.rows // CHUNK + self.runs, 3),
-        }
-        offset = 0
-        for name, shape in shapes.items():
-            size = prod(shape)
-            yield name, slice(offset, offset + size), shape
-            offset += size + -size % 4
+
+@lru_cache(maxsize=256)
+def _sections(capacity: Capacity) -> dict[str, tuple[int, tuple[int, ...]]]:
+    """Each table's offset in the one buffer, aligned to 16 bytes as the kernels assume, and its shape."""
+    rows, runs = capacity
+    shapes = {
+        "counts": (4,),
+        "tokens": (rows,),
+        "positions": (rows,),
+        "keep": (rows,),
+        "history": (rows, TAIL),
+        "answers": (runs,),
+        "ranges": (runs, 4),
+        "scans": (runs, 4),
+        "chunks": (rows // CHUNK + runs, 3),
+    }
+    offsets = accumulate((prod(shape) + -prod(shape) % 4 for shape in shapes.values()), initial=0)
+    return dict(zip(shapes, zip(offsets, shapes.values(), strict=False), strict=True))
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A forest of runs in depth-first order. The tables are int32 views of one buffer, padded with 0."""
+    """A forest of runs in depth-first order. The tables are int32 views of one buffer."""
 
     runs: Sequence[Run]  # on the host; a kernel that a CUDA graph captures reads only the tables
     counts: Tensor  # 0, the scans that have a target, all scans, chunks
@@ -79,50 +82,60 @@ class Layout:
     @classmethod
     def over(cls, buffer: Tensor, capacity: Capacity, runs: Sequence[Run]) -> "Layout":
         """View a buffer that holds, or will hold, the result of `tabulate`."""
-        return cls(runs, **{name: buffer[place].view(shape) for name, place, shape in capacity.sections()})
+        tables = {
+            name: buffer[at : at + prod(shape)].view(shape)
+            for name, (at, shape) in _sections(capacity).items()
+        }
+        return cls(runs, **tables)
 
 
-def tabulate(
-    runs: Sequence[Run], tokens: Sequence[int], answers: Sequence[int], capacity: Capacity
-) -> np.ndarray:
-    """Every table of a `Layout` in one array, so that a pass needs one upload."""
-    depths: list[int] = []  # the position after each run
-    shifts, lengths, before, chunks, computed = [], [], [], [], []
-    for index, run in enumerate(runs):
-        start, stop, parent, past, source, _ = run
-        position = depths[parent] if parent >= 0 else 0
-        depths.append(position + stop - start)
+@lru_cache(maxsize=256)
+def _blank(capacity: Capacity) -> bytes:
+    """Tables of zeros, but for a history in which each row follows the one before."""
+    sections = _sections(capacity)
+    (history, _), (last, shape) = sections["history"], sections["chunks"]
+    buffer = np.zeros(last + prod(shape), np.int32)
+    rows = np.arange(capacity.rows)[:, None] - np.arange(1, TAIL + 1)
+    buffer[history : history + rows.size] = rows.ravel()
+    return buffer.tobytes()
+
+
+def tabulate(runs: Sequence[Run], tokens: list[int], answers: list[int], capacity: Capacity) -> Tensor:
+    """Every table of a `Layout` in one buffer, so that a pass needs one upload.
+
+    The GPU waits for this, and for the few values of a short pass `array` is far quicker than numpy.
+    """
+    buffer, sections = array("i", _blank(capacity)), _sections(capacity)
+
+    def write(table: str, values: Iterable[int], at: int = 0) -> None:
+        at += sections[table][0]
+        packed = array("i", values)
+        buffer[at : at + len(packed)] = packed
+
+    ends: list[tuple[int, list[int]]] = []  # after each run: the position, and the last rows, newest first
+    ranges, chunks, inner, leaves = array("i"), array("i"), array("i"), array("i")
+    for index, (start, stop, parent, past, source, target) in enumerate(runs):
+        position, recent = ends[parent] if parent >= 0 else (0, [])
+        ranges.extend((start, stop, parent, past))
         if not past:
-            computed.append(run)
-            shifts.append(position - start)
-            lengths.append(stop - start)
-            continues_here = parent >= 0 and not runs[parent].past
-            before.append(runs[parent].stop - 1 if continues_here else ~(source * TAIL))
-            chunks += [(row, min(row + CHUNK, stop), index) for row in range(start, stop, CHUNK)]
+            recent = recent or [~(source * TAIL + age) for age in range(TAIL)]
+            for row in range(start, min(start + TAIL, stop)):
+                write("history", recent, row * TAIL)
+                recent = [row, *recent[:-1]]
+            if stop - start > TAIL:
+                recent = list(range(stop - 1, stop - 1 - TAIL, -1))
+            if target > 0:
+                write("keep", [target], stop - 1)
+            write("positions", range(position, position + stop - start), start)
+            (inner if target else leaves).extend((start, stop, source, target))
+            for row in range(start, stop, CHUNK):
+                chunks.extend((row, min(row + CHUNK, stop), index))
+        ends.append((position + stop - start, recent))
 
-    rows = np.arange(len(tokens))
-    previous = rows - 1
-    previous[[run.start for run in computed]] = before
-    history = [previous]
-    while len(history) < TAIL:
-        at = history[-1]
-        history.append(np.where(at < 0, at - 1, previous.take(at, mode="clip")))
-    keep = np.zeros_like(rows)
-    keep[[run.stop - 1 for run in computed]] = [max(run.target, 0) for run in computed]
-    scans = sorted(computed, key=lambda run: run.target == 0)
-    values: dict[str, Any] = {
-        "counts": (0, sum(run.target != 0 for run in scans), len(scans), len(chunks)),
-        "tokens": array("i", tokens),
-        "positions": rows + np.repeat(shifts, lengths),
-        "keep": keep,
-        "history": np.stack(history, axis=1).ravel(),
-        "answers": answers,
-        "ranges": [value for run in runs for value in run[:4]],
-        "scans": [value for run in scans for value in (run.start, run.stop, run.source, run.target)],
-        "chunks": [value for chunk in chunks for value in chunk],
-    }
-    places = {name: place for name, place, _ in capacity.sections()}
-    buffer = np.zeros(places["chunks"].stop, np.int32)
-    for name, place in places.items():
-        buffer[place][: len(values[name])] = values[name]
-    return buffer
+    write("counts", (0, len(inner) // 4, len(inner + leaves) // 4, len(chunks) // 3))
+    write("tokens", tokens)
+    write("answers", answers)
+    write("ranges", ranges)
+    write("scans", inner + leaves)
+    write("chunks", chunks)
+    return torch.frombuffer(buffer, dtype=torch.int32)

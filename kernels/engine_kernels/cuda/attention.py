@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels.cuda.common import Chip, Pointer, Scalar, await_inputs, chunk_programs, dot
+from engine_kernels.cuda.common import Chip, Pointer, Scalar, chunk_programs, dot
 from engine_kernels.layout import CHUNK, Layout
 
 
@@ -20,7 +20,7 @@ def attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Lay
     _attend[grid](
         q, kv, past, gate, out, layout.counts, layout.chunks, layout.ranges,
         math.log2(math.e) / math.sqrt(dim), 0 if gate is None else gate.stride(0),
-        H=heads, KV=kv_heads, D=dim, **tiles, **chip.launch,
+        H=heads, KV=kv_heads, D=dim, **tiles,
     )  # fmt: skip
     return out
 
@@ -34,7 +34,7 @@ def _tiles(q: Tensor, chip: Chip) -> dict[str, int]:
     elif not chip.hopper:
         tiles = 64, 32, 4, 2
     elif rows * heads <= 64 * chip.processors:  # larger tiles would leave processors idle
-        tiles = 64, 64, 8, 3
+        tiles = 64, 32, 4, 4
     else:
         tiles = 128, 32, 8, 4
     return dict(zip(("QUERIES", "KEYS", "num_warps", "num_stages"), tiles, strict=True))
@@ -45,7 +45,7 @@ def _attend(
     q: Pointer, kv: Pointer, past: Pointer, gate: Pointer, out: Pointer,
     counts: Pointer, chunks: Pointer, ranges: Pointer, scale: Scalar, gate_stride: Scalar,
     H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     # A chunk's queries are its tokens times the heads that share one key head; a program takes QUERIES.
     group: tl.constexpr = H // KV
@@ -55,7 +55,6 @@ def _attend(
     cells = tl.arange(0, KEYS)[:, None] * 2 * KV * D + dims
 
     chunk = tl.load(counts + 3) - 1 - tl.program_id(1)  # later chunks see more keys, so they start first
-    await_inputs(OVERLAP)
     while chunk >= 0:
         start, stop = tl.load(chunks + chunk * 3), tl.load(chunks + chunk * 3 + 1)
         run = tl.load(chunks + chunk * 3 + 2)

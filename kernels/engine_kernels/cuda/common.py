@@ -1,11 +1,10 @@
 """What several kernels share."""
 
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from engine_kernels.layout import CHUNK, Layout
 
@@ -20,24 +19,6 @@ class Chip:
 
     processors: int
     hopper: bool
-    overlap: bool  # launch each kernel while the one before is still finishing
-
-    @classmethod
-    def of(cls, major_version: int, processors: int) -> Self:
-        return cls(processors, hopper=major_version == 9, overlap=major_version == 9)
-
-    @property
-    def launch(self) -> dict[str, bool]:
-        """Options for a kernel that calls `await_inputs`."""
-        return {"OVERLAP": self.overlap, "launch_pdl": self.overlap}
-
-
-@triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Every program calls this before it touches anything but the weights and the layout."""
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 def chunk_programs(layout: Layout) -> int:

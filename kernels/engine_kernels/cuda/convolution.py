@@ -5,21 +5,19 @@ import triton.language as tl
 from torch import Tensor
 
 from engine_kernels.convolution import L2_EPS
-from engine_kernels.cuda.common import Chip, Pointer, Scalar, await_inputs, chunk_programs, silu
+from engine_kernels.cuda.common import Pointer, Scalar, chunk_programs, silu
 from engine_kernels.layout import CHUNK, TAIL, Layout
 
 _TILES = {"ROWS": 8, "HEADS": 4}
 
 
-def convolve(
-    x: Tensor, weight: Tensor, tails: Tensor, unit_heads: int, layout: Layout, *, chip: Chip
-) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, tails: Tensor, unit_heads: int, layout: Layout) -> Tensor:
     _, heads, dim = x.shape
     out = x.new_empty(x.shape)
     grid = triton.cdiv(heads, _TILES["HEADS"]), CHUNK // _TILES["ROWS"], chunk_programs(layout)
     _convolve[grid](
         x, weight, tails, out, layout.history, layout.keep, layout.counts, layout.chunks, x.stride(0), L2_EPS,
-        H=heads, D=dim, UNIT_HEADS=unit_heads, TAIL=TAIL, **_TILES, **chip.launch,
+        H=heads, D=dim, UNIT_HEADS=unit_heads, TAIL=TAIL, **_TILES,
     )  # fmt: skip
     return out
 
@@ -29,13 +27,12 @@ def _convolve(
     x: Pointer, weight: Pointer, tails: Pointer, out: Pointer, history: Pointer, keep: Pointer,
     counts: Pointer, chunks: Pointer, stride: Scalar, eps: Scalar,
     H: tl.constexpr, D: tl.constexpr, UNIT_HEADS: tl.constexpr, TAIL: tl.constexpr,
-    ROWS: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     width: tl.constexpr = H * D
     heads = tl.program_id(0) * HEADS + tl.arange(0, HEADS)[:, None]
     columns, inside = heads * D + tl.arange(0, D)[None, :], heads < H
     chunk, count = tl.program_id(2), tl.load(counts + 3)
-    await_inputs(OVERLAP)
     while chunk < count:
         start = tl.load(chunks + chunk * 3) + tl.program_id(1) * ROWS
         stop = tl.minimum(start + ROWS, tl.load(chunks + chunk * 3 + 1))

@@ -9,11 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels.cuda.common import Block, Chip, Pointer, Scalar, await_inputs, chunk_programs, dot
+from engine_kernels.cuda.common import Block, Chip, Pointer, Scalar, chunk_programs, dot
 from engine_kernels.layout import CHUNK, MAX_FORKS, Layout
 
-_PREPARE = {"maxnreg": 168}
-_LANES = 16
+_LANES = 16  # leaves scanned side by side
 
 
 def delta_rule(
@@ -35,7 +34,7 @@ def delta_rule(
     programs = chunk_programs(layout)
     _prepare[heads, programs](
         q, k, gates, decay, solves, scores, fades, layout.counts, layout.chunks, gates.stride(0),
-        **shared, **(_PREPARE if v.dtype == torch.bfloat16 else {}), **chip.launch,
+        **shared,
     )  # fmt: skip
 
     out = v.new_empty(v.shape)
@@ -44,24 +43,24 @@ def delta_rule(
         tiles = _tiles(v, chip, leaves)
         _scan[heads * dim // tiles["VALUES"], lanes](
             q, k, v, solves, scores, fades, out, states, scratch, layout.counts, layout.scans, dim**-0.5,
-            LEAVES=leaves, **shared, **tiles, **chip.launch,
+            LEAVES=leaves, **shared, **tiles,
         )  # fmt: skip
     return out
 
 
 def _tiles(v: Tensor, chip: Chip, leaves: int) -> dict[str, int]:
     if v.dtype == torch.float32:
-        return {"VALUES": 16, "STAGES": 1, "num_warps": 8, "FLIP": 0}
+        return {"VALUES": 16, "STAGES": 1, "num_warps": 8}
     if leaves:
-        return {"VALUES": min(v.shape[2], 64), "STAGES": 1, "FLIP": 0}
-    return {"VALUES": 32, "STAGES": 3 if chip.hopper else 2, "FLIP": 1}
+        return {"VALUES": min(v.shape[2], 64), "STAGES": 1}
+    return {"VALUES": min(v.shape[2], 32), "STAGES": 3 if chip.hopper else 2}
 
 
 @triton.jit
 def _prepare(
     q: Pointer, k: Pointer, gates: Pointer, decay: Pointer, solves: Pointer, scores: Pointer, fades: Pointer,
     counts: Pointer, chunks: Pointer, gates_stride: Scalar, STRIDE: tl.constexpr,
-    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr, OVERLAP: tl.constexpr,
+    H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     head = tl.program_id(0)
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
@@ -71,7 +70,6 @@ def _prepare(
     work: tl.constexpr = tl.float16 if k.dtype.element_ty == tl.bfloat16 else tl.float32
 
     chunk, count = tl.program_id(1), tl.load(counts + 3)
-    await_inputs(OVERLAP)
     while chunk < count:
         rows = tl.load(chunks + chunk * 3) + tl.arange(0, CHUNK)
         real = rows < tl.load(chunks + chunk * 3 + 1)
@@ -109,30 +107,26 @@ def _scan(
     q: Pointer, k: Pointer, v: Pointer, solves: Pointer, scores: Pointer, fades: Pointer, out: Pointer,
     states: Pointer, scratch: Pointer, counts: Pointer, scans: Pointer, scale: Scalar, STRIDE: tl.constexpr,
     H: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr,
-    LEAVES: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr, FLIP: tl.constexpr,
+    LEAVES: tl.constexpr, VALUES: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    # A program owns VALUES rows of one head's state.
+    # A program owns VALUES rows of one head's state, which it holds transposed.
     head, part = tl.program_id(0) // (D // VALUES), tl.program_id(0) % (D // VALUES) * VALUES
-    if FLIP:
-        cells = (head * D + part + tl.arange(0, VALUES)[None, :]) * D + tl.arange(0, D)[:, None]
-    else:
-        cells = (head * D + part + tl.arange(0, VALUES)[:, None]) * D + tl.arange(0, D)[None, :]
+    cells = (head * D + part + tl.arange(0, VALUES)[None, :]) * D + tl.arange(0, D)[:, None]
     own = (
         q + head // GROUP * D, k + head // GROUP * D, v + head * D + part,
         solves + head * CHUNK, scores + head * CHUNK, fades + head * 2, out + head * D + part,
     )  # fmt: skip
 
     scan, last = tl.load(counts + LEAVES) + tl.program_id(1), tl.load(counts + LEAVES + 1)
-    await_inputs(OVERLAP)
     while scan < last:
         start, stop = tl.load(scans + scan * 4), tl.load(scans + scan * 4 + 1)
         state = tl.load(_slot(states, scratch, tl.load(scans + scan * 4 + 2), H * D * D) + cells)
         # Nothing reads the state after a leaf's last chunk.
         final = start + (stop - start - 1) // CHUNK * CHUNK if LEAVES else stop
         for first in tl.range(start, final, CHUNK, num_stages=STAGES):
-            state = _step(state, own, first, stop, scale, STRIDE, H, D, CHUNK, VALUES, FLIP)
+            state = _step(state, own, first, stop, scale, STRIDE, H, D, CHUNK, VALUES)
         if LEAVES:
-            _step(state, own, final, stop, scale, STRIDE, H, D, CHUNK, VALUES, FLIP)
+            _step(state, own, final, stop, scale, STRIDE, H, D, CHUNK, VALUES)
         else:
             tl.store(_slot(states, scratch, tl.load(scans + scan * 4 + 3), H * D * D) + cells, state)
             tl.debug_barrier()  # the next run may read it back through other threads
@@ -142,7 +136,7 @@ def _scan(
 @triton.jit
 def _step(
     state: Block, own: tl.tuple, first: Scalar, stop: Scalar, scale: Scalar, STRIDE: tl.constexpr,
-    H: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr, VALUES: tl.constexpr, FLIP: tl.constexpr,
+    H: tl.constexpr, D: tl.constexpr, CHUNK: tl.constexpr, VALUES: tl.constexpr,
 ) -> Block:  # fmt: skip
     """Write one chunk's output, and return the state after it."""
     q, k, v, solves, scores, fades, out = own
@@ -161,17 +155,10 @@ def _step(
     whole = tl.load(fades + (tl.minimum(first + CHUNK, stop) - 1) * H * 2)
 
     rounded = state.to(dtype)
-    if FLIP:
-        recalled, mixed = dot(key, rounded), dot(query, rounded)
-        u = dot(solve, (value - recalled * since_start[:, None]).to(dtype))
-        mixed = dot(score, u.to(dtype), mixed * since_start[:, None])
-        state = dot(tl.trans(key), (u * until_end[:, None]).to(dtype), state * whole)
-    else:
-        error = tl.trans(value) - dot(rounded, tl.trans(key)) * since_start[None, :]
-        mixed = dot(rounded, tl.trans(query)) * since_start[None, :]
-        u = dot(error.to(dtype), tl.trans(solve))
-        mixed = tl.trans(dot(u.to(dtype), tl.trans(score), mixed))
-        state = dot((u * until_end[None, :]).to(dtype), key, state * whole)
+    recalled, mixed = dot(key, rounded), dot(query, rounded)
+    u = dot(solve, (value - recalled * since_start[:, None]).to(dtype))
+    mixed = dot(score, u.to(dtype), mixed * since_start[:, None])
+    state = dot(tl.trans(key), (u * until_end[:, None]).to(dtype), state * whole)
     tl.store(out + first * H * D + (i * H * D + values), mixed * scale, real)
     return state
 

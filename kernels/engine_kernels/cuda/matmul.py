@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from engine_kernels.cuda.common import Chip, Pointer, Scalar, await_inputs, silu
+from engine_kernels.cuda.common import Chip, Pointer, Scalar, silu
 
 _TILE, _DEPTH = 128, 64
 _MIN_WAVES = 3.5  # with fewer tiles per processor, cuBLAS's choice of tiles gains more than the fusion
@@ -30,19 +30,18 @@ def swiglu(x: Tensor, weight: Tensor, *, chip: Chip) -> Tensor:
             TensorDescriptor.from_tensor(x, [_TILE, _DEPTH]),
             TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, _TILE, _DEPTH]),
             TensorDescriptor.from_tensor(out, [_TILE, _TILE]),
-            rows, WIDTH=width, K=depth, TILE=_TILE, DEPTH=_DEPTH, num_warps=8, num_stages=4, **chip.launch,
+            rows, WIDTH=width, K=depth, TILE=_TILE, DEPTH=_DEPTH, num_warps=8, num_stages=4,
         )  # fmt: skip
     else:
-        _activate[triton.cdiv(width, 1024), rows](F.linear(x, weight), out, width, BLOCK=1024, **chip.launch)
+        _activate[triton.cdiv(width, 1024), rows](F.linear(x, weight), out, width, BLOCK=1024)
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _swiglu(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, out: tl.tensor_descriptor, rows: Scalar,
-    WIDTH: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, K: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(OVERLAP)
     down, across = tl.cdiv(rows, TILE), tl.cdiv(WIDTH, TILE)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
         # Tiles go down a band of 16 and then across, so that those in flight share their inputs in L2.
@@ -57,10 +56,7 @@ def _swiglu(
 
 
 @triton.jit
-def _activate(
-    gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
-    await_inputs(OVERLAP)
+def _activate(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(1).to(tl.int64)
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH

@@ -4,21 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels.cuda.common import Chip, Pointer, Scalar, await_inputs
+from engine_kernels.cuda.common import Pointer, Scalar
 
 _HEADS = 8  # per program
 
 
-def rotate(
-    qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor, *, chip: Chip
-) -> Tensor:
+def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor) -> Tensor:
     rows, heads, dim = qkv.shape
     half = cos.shape[1]
     assert half == triton.next_power_of_2(half), "the rotated width must be a power of two"
     q = qkv.new_empty(rows, heads - kv.shape[1], dim)
     _rotate[rows, triton.cdiv(heads, _HEADS)](
         qkv, cos, sin, norm, q, kv, eps, qkv.stride(0),
-        H=q.shape[1], KV=kv.shape[1] // 2, D=dim, HALF=half, HEADS=_HEADS, **chip.launch,
+        H=q.shape[1], KV=kv.shape[1] // 2, D=dim, HALF=half, HEADS=_HEADS,
     )  # fmt: skip
     return q
 
@@ -27,9 +25,8 @@ def rotate(
 def _rotate(
     qkv: Pointer, cos: Pointer, sin: Pointer, norm: Pointer, q: Pointer, kv: Pointer,
     eps: Scalar, stride: Scalar, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
-    HALF: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+    HALF: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    await_inputs(OVERLAP)
     row = tl.program_id(0)
     heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     dims = tl.arange(0, D)[None, :]
