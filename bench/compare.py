@@ -64,9 +64,7 @@ def race(
     for _ in range(rounds):
         request = workload.draw(rng, vocab)
         for name, contender in field.items():
-            started = time.perf_counter()
-            contender(*request)
-            times[name].append(1000 * (time.perf_counter() - started))
+            times[name].append(_ms(contender, request))
     medians = {name: statistics.median(values) for name, values in times.items()}
     floor_ms = 1000 * floor.seconds(workload.tokens)
     return {
@@ -76,6 +74,18 @@ def race(
         "floor_ms": floor_ms,
         "floor_share": floor_ms / medians[OURS],
     }
+
+
+def back_to_back(contender: peers.Contender, workload: Workload, vocab: int, rounds: int) -> float:
+    """The median milliseconds with no peer in between: the host is warmer, and a GPU hotter."""
+    rng = random.Random()
+    return statistics.median(_ms(contender, workload.draw(rng, vocab)) for _ in range(rounds))
+
+
+def _ms(contender: peers.Contender, request: tuple[list[int], list[list[int]]]) -> float:
+    started = time.perf_counter()
+    contender(*request)
+    return 1000 * (time.perf_counter() - started)
 
 
 def describe(name: str, result: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
 from bench import peers
-from bench.compare import contenders, describe, load_pair, race
+from bench.compare import OURS, back_to_back, contenders, describe, load_pair, race
 from bench.floor import Floor
 from bench.load import throughput
 from bench.workloads import WORKLOADS, Workload
@@ -74,6 +74,11 @@ def speed(shape: str, device: torch.device, rounds: dict[str, int]) -> dict[str,
             field = contenders(engine, model, per_question=len(workload.questions) < 10)
             result[name] = race(field, workload, engine.vocab, floor, count)
             print(shape, describe(name, result[name]), flush=True)
+            if device.type == "cuda":
+                result[name]["back_to_back_ms"] = alone = back_to_back(
+                    field[OURS], workload, engine.vocab, 41
+                )
+                print(f"  {OURS + ', back to back':<40}{alone:>11,.2f} ms", flush=True)
         if device.type == "cuda":
             result["64 clients"] = throughput(engine, WORKLOADS["short"], clients=64, requests=1500)
             print(shape, "64 clients:", result["64 clients"], flush=True)

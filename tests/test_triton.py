@@ -15,7 +15,7 @@ from engine.runtime.runner import Runner
 from engine.runtime.selfcheck import check_graphs, check_kernels
 from engine_kernels import Kernels
 from engine_kernels.cuda import Chip, triton_kernels
-from engine_kernels.layout import TAIL, Capacity, Layout, Run, tabulate
+from engine_kernels.layout import LONG_PAST, TAIL, Capacity, Layout, Run, tabulate
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -61,10 +61,10 @@ def strided(rows, heads, dim, dtype):
     return randn(rows, heads + 1, dim, dtype=dtype)[:, 1:]
 
 
-def assert_matches(name, dtype, *arguments):
+def assert_matches(name, dtype, *arguments, tuned=TRITON):
     """Compare the result, and every argument that the operator may have written to."""
     copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
-    ours, theirs = getattr(TRITON, name)(*arguments), getattr(PLAIN, name)(*copies)
+    ours, theirs = getattr(tuned, name)(*arguments), getattr(PLAIN, name)(*copies)
     for actual, expected in zip((ours, *arguments), (theirs, *copies), strict=True):
         if torch.is_tensor(actual):
             assert actual.shape == expected.shape and actual.dtype == expected.dtype
@@ -114,6 +114,18 @@ def test_attend(heads, kv_heads, dim, dtype, layout):
     q, gate = randn(ROWS, heads, dim, dtype=dtype), strided(ROWS, heads, dim, dtype) if dim == 256 else None
     kv, past = (randn(rows, 2 * kv_heads, dim, dtype=dtype) for rows in (ROWS, PAST))
     assert_matches("attend", dtype, q, kv, past, gate, layout)
+
+
+@each_dtype
+@pytest.mark.parametrize("processors", [12, 132])
+def test_attend_splits_a_long_past(processors, dtype):
+    runs = [Run(0, LONG_PAST + 9, past=True), Run(0, 3, 0), Run(3, 12, 1), Run(12, 14)]
+    capacity = Capacity(14, 4)
+    layout = Layout.over(tabulate(runs, [0] * 14, [0], capacity).to(DEVICE), capacity, runs)
+    q, gate = randn(14, 4, 256, dtype=dtype), strided(14, 4, 256, dtype)
+    kv, past = (randn(rows, 2, 256, dtype=dtype) for rows in (14, LONG_PAST + 9))
+    tuned = triton_kernels(replace(CHIP, processors=processors))
+    assert_matches("attend", dtype, q, kv, past, gate, layout, tuned=tuned)
 
 
 @each_dtype

@@ -11,7 +11,17 @@ import pytest
 pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
-KERNELS = {"_normalize", "_gated_norm", "_activate", "_rotate", "_attend", "_convolve", "_prepare", "_scan"}
+KERNELS = {
+    "_normalize",
+    "_gated_norm",
+    "_activate",
+    "_rotate",
+    "_attend",
+    "_merge",
+    "_convolve",
+    "_prepare",
+    "_scan",
+}
 SHAPES = ["SmolLM2-360M", "Qwen3-4B", "Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.8-27B"]
 
 

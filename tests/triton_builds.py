@@ -26,6 +26,7 @@ from engine_kernels.layout import Capacity, Layout, Run, tabulate
 from engine_kernels.matmul import add_linear
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SIZES = (64, 64), (64, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles
 
 
 class Blank:
@@ -41,7 +42,7 @@ class Blank:
         pass
 
 
-def launches(shape, chip, dtype, rows):
+def launches(shape, chip, dtype, rows, past):
     with tempfile.TemporaryDirectory() as folder:
         shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
         config = read_config(Path(folder))
@@ -52,7 +53,7 @@ def launches(shape, chip, dtype, rows):
     )
     capacity = Capacity(rows, 32)
     tables = tabulate([Run(0, 1)], [0], [0], capacity).to("meta")
-    memory = decoder.new_memory([decoder.new_kv(64)], decoder.new_kv(rows), 2)
+    memory = decoder.new_memory([decoder.new_kv(past)], decoder.new_kv(rows), 2)
     seen = []
     JITFunction.run = lambda kernel, *arguments, grid, warmup, **named: seen.append(
         (kernel, arguments, named)
@@ -83,7 +84,7 @@ if __name__ == "__main__":
     chip, dtype, *shapes = int(sys.argv[1]), getattr(torch, sys.argv[2]), *sys.argv[3:]
     builds = {}
     for shape in shapes:
-        for launch in launches(shape, chip, dtype, 64) + launches(shape, chip, dtype, 4096):
+        for launch in (x for size in SIZES for x in launches(shape, chip, dtype, *size)):
             binary = build(*launch, chip)
             builds[binary.hash] = binary
     for binary in builds.values():

@@ -5,7 +5,7 @@ the device, so one graph serves every tree that fits its bucket.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from engine.model.decoder import Decoder
 from engine.runtime.plan import MAX_SNAPSHOTS, Pass, max_branches
-from engine_kernels.layout import Capacity, Layout, Run, tabulate
+from engine_kernels.layout import LONG_PAST, Capacity, Layout, Run, tabulate
 
 Forward = Callable[[], Tensor]
 
 _SLOTS = MAX_SNAPSHOTS + 1  # and the empty state
 _PAST_BYTES = 1 << 30
 _PAST_RUNS = 16
+_FEW_ROWS = 512
 
 
 def bucket_sizes(budget: int) -> list[int]:
@@ -64,6 +65,7 @@ class Recorder:
 @dataclass(frozen=True)
 class _Bucket:
     capacity: Capacity
+    past: int
     tables: Tensor
     replay: Forward
 
@@ -79,8 +81,12 @@ class Graphs:
         for rows in reversed(sizes):  # the largest sizes the pool, and the rest fit inside it
             capacity = Capacity(rows, max_branches(rows) + _PAST_RUNS)
             tables = tabulate([Run(0, 1)], [0], [0], capacity).to(decoder.device)
-            forward = partial(decoder.forward, Layout.over(tables, capacity, runs=()), self.memory)
-            self._buckets.insert(0, _Bucket(capacity, tables, record(forward)))
+            layout = Layout.over(tables, capacity, runs=())
+            # Attention launches differently for a few rows over a long past.
+            pasts = [self._past, self._past[:, :LONG_PAST]] if rows <= _FEW_ROWS else [self._past]
+            for past in pasts:
+                replay = record(partial(decoder.forward, layout, replace(self.memory, past=[past])))
+                self._buckets.insert(0, _Bucket(capacity, past.shape[1], tables, replay))
 
     def fits(self, step: Pass) -> bool:
         return (
@@ -91,9 +97,11 @@ class Graphs:
 
     def replay(self, step: Pass) -> Tensor:
         """Like `Decoder.forward` over `self.memory`, without waiting for the device."""
-        rows, runs = len(step.tokens), len(step.runs)
-        bucket = next(b for b in self._buckets if b.capacity.rows >= rows and b.capacity.runs >= runs)
-        if past := _past_tokens(step):
+        rows, runs, past = len(step.tokens), len(step.runs), _past_tokens(step)
+        bucket = next(
+            b for b in self._buckets if b.capacity.rows >= rows and b.capacity.runs >= runs and b.past >= past
+        )
+        if past:
             torch.cat(step.past, dim=1, out=self._past[:, :past])
         answers = list(step.answers.values())
         tables = tabulate(step.runs, step.tokens, answers, bucket.capacity)

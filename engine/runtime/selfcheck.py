@@ -15,6 +15,7 @@ from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine.runtime.tree import TokenTree
 from engine_kernels import Kernels
+from engine_kernels.layout import LONG_PAST
 
 # Relative RMS error of one operator. Rounding stays several times below these; a fault lies far above.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
@@ -64,7 +65,8 @@ def check_kernels(decoder: Decoder, token_budget: int) -> None:
         if callable(getattr(tuned, name)) and getattr(tuned, name) is not getattr(plain, name)
     }
     warm_up(decoder, replace(tuned, **checked))
-    # Large passes take other tiles.
+    # A few rows over a long past launch differently, and so does a full pass.
+    warm_up(decoder, replace(tuned, **checked), state=LONG_PAST + 100, budget=160)
     warm_up(decoder, replace(tuned, **checked), state=max(token_budget - 128, 1), budget=token_budget)
 
 

@@ -18,6 +18,9 @@ CHUNK = 64
 TAIL = 3
 """Earlier tokens that the short convolution reads."""
 
+LONG_PAST = 512
+"""With more earlier tokens than this, a pass of few rows shares their keys out among a GPU's processors."""
+
 MAX_FORKS = 64
 """Scratch recurrent states that one pass may use."""
 
