@@ -202,7 +202,7 @@ def test_a_full_queue_refuses_and_cancelling_stops_the_work(tmp_path, monkeypatc
 
     with load_tiny(tmp_path, token_budget=50, max_queue=1) as engine:
         asyncio.run(scenario(engine, Gate(monkeypatch)))
-        assert engine.stats()["computed_tokens"] == 51
+        assert engine.stats()["computed_tokens"] == 1  # not even the pass under way was finished
 
 
 def test_a_failed_device_fails_its_calls_and_says_so(tmp_path, monkeypatch):

@@ -83,9 +83,9 @@ def test_parity_notices_a_lost_position_offset(family, tmp_path):
     decoder = decoder_for(tiny(family), tmp_path)
     forward = decoder.forward
 
-    def restart_positions(layout, memory):
+    def restart_positions(layout, *rest):
         positions = torch.cat([torch.arange(run.stop - run.start) for run in layout.runs])
-        return forward(replace(layout, positions=positions), memory)
+        return forward(replace(layout, positions=positions), *rest)
 
     decoder.forward = restart_positions
     assert error(scheduler_for(decoder, 1024), tiny(family), forked_prompts(70, [1, 2, 65])) > 10 * TOLERANCE

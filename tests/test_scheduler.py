@@ -68,7 +68,7 @@ def ask(scheduler, family, prompts, **fields):
 
 def record_passes(scheduler):
     passes, launch = [], scheduler.runner.launch
-    scheduler.runner.launch = lambda step, reads: passes.append(step) or launch(step, reads)
+    scheduler.runner.launch = lambda step, *rest: passes.append(step) or launch(step, *rest)
     return passes
 
 
@@ -242,10 +242,10 @@ def test_out_of_memory_retries_smaller_and_fails_only_what_cannot_fit(decoder, e
     scheduler, forward = scheduler_for(decoder, 1024, ROOMY), decoder.forward
     ask(scheduler, "hybrid", asking(tokens(100, 0)))
 
-    def cramped(layout, memory):
+    def cramped(layout, *rest):
         if len(layout.tokens) > 40 or layout.positions.max() > 200:
             raise error
-        return forward(layout, memory)
+        return forward(layout, *rest)
 
     decoder.forward = cramped
     requests = [asking(tokens(length, length)) for length in (150, 400, 30)]
@@ -288,10 +288,10 @@ def test_out_of_memory_fails_the_job_that_holds_the_memory(decoder):
     for _ in range(7):
         scheduler.step()
 
-    def full(layout, memory):
+    def full(layout, *rest):
         if not long.future.done():
             raise torch.OutOfMemoryError
-        return forward(layout, memory)
+        return forward(layout, *rest)
 
     decoder.forward = full
     ask(scheduler, "hybrid", asking(tokens(20, 1)))

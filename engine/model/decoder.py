@@ -1,5 +1,6 @@
 """The forward pass of every supported family, over a packed token tree."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -45,8 +46,10 @@ class Decoder:
         states[:, 0] = 0
         return Memory(past, kv, states, tails)
 
-    def forward(self, layout: Layout, memory: Memory) -> Tensor:
-        """The final hidden states of the answer rows, in fp32."""
+    def forward(
+        self, layout: Layout, memory: Memory, before_layer: Callable[[], None] = lambda: None
+    ) -> Tensor:
+        """The final hidden states of the answer rows, in fp32. `before_layer` may raise to stop the pass."""
         ops, eps, layers = self.kernels, self.config.eps, self.weights.layers
         angles = layout.positions[:, None] * self._frequencies
         rope = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
@@ -56,6 +59,7 @@ class Decoder:
 
         residual = self.weights.embedding.index_select(0, layout.tokens).float()
         for layer in layers:
+            before_layer()
             x = ops.normalize(residual, layer.mixer_norm, eps, self.dtype)
             if isinstance(layer.mixer, Attention):
                 x = self._attention(layer.mixer, x, *rope, *next(attention_memory), layout)

@@ -25,7 +25,7 @@ class Job:
     preamble: int = 0  # the length that all jobs share
     scope: str = ""  # jobs share computed tokens only within a scope
 
-    # The fp32 logits [suffixes, token_ids]. Cancelling it stops the work at the end of the current pass.
+    # The fp32 logits [suffixes, token_ids]. Cancelling it stops the work that no other job needs.
     future: Future[np.ndarray] = field(default_factory=Future)
     cached_tokens: int = 0
     ends: list[Branch] = field(default_factory=list)  # the branches whose logits are still to come

@@ -23,13 +23,13 @@ class Runner:
 
     @torch.inference_mode()
     def launch(
-        self, step: Pass, reads: Mapping[TokenIds, list[Branch]]
+        self, step: Pass, reads: Mapping[TokenIds, list[Branch]], before_layer: Callable[[], None]
     ) -> Callable[[], dict[Branch, np.ndarray]]:
         """Start the pass, and the saving of what it keeps.
 
         The function returned waits for it, and gives each read branch's logits for its token ids.
         """
-        hidden = self._forward(step)
+        hidden = self._forward(step, before_layer)
         answer = {branch: index for index, branch in enumerate(step.answers)}
         blocks = []
         for token_ids, branches in reads.items():
@@ -47,7 +47,7 @@ class Runner:
 
         return collect
 
-    def _forward(self, step: Pass) -> Tensor:
+    def _forward(self, step: Pass, before_layer: Callable[[], None]) -> Tensor:
         decoder = self.decoder
         if self.graphs and self.graphs.fits(step):
             memory = _restore(step, self.graphs.memory)
@@ -57,7 +57,7 @@ class Runner:
             memory = _restore(step, decoder.new_memory(step.past, kv, step.slots))
             capacity = Capacity(len(step.tokens), len(step.runs))
             tables = self._upload(tabulate(step.runs, step.tokens, list(step.answers.values()), capacity))
-            hidden = decoder.forward(Layout.over(tables, capacity, step.runs), memory)
+            hidden = decoder.forward(Layout.over(tables, capacity, step.runs), memory, before_layer)
         _save(step, memory)
         return hidden
 

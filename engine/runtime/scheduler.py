@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
 
@@ -91,6 +92,8 @@ class Scheduler:
         resumable = {b.parent for queue in queues.values() for b in queue if b.parent and b not in chosen}
         try:
             return self._compute(taken, resumable, served)
+        except CancelledError:
+            return None
         except (RuntimeError, MemoryError) as error:
             if not _is_out_of_memory(error):
                 raise
@@ -111,7 +114,7 @@ class Scheduler:
         for job, ends in ending.items():
             if ends:
                 reads[job.token_ids] += ends
-        collect = self.runner.launch(step, reads)
+        collect = self.runner.launch(step, reads, partial(_stop_if_abandoned, served))
 
         self.totals.passes += 1
         self.totals.jobs_in_passes += len(served)
@@ -169,6 +172,11 @@ class Scheduler:
                 branch.snapshot = None
         self._uncached = needed
         self.totals.cache_bytes = self.cache.bytes
+
+
+def _stop_if_abandoned(jobs: list[Job]) -> None:
+    if all(job.future.done() for job in jobs):
+        raise CancelledError
 
 
 def _tokens_held(job: Job) -> int:
