@@ -26,7 +26,7 @@ from engine_kernels.layout import Capacity, Layout, Run, tabulate
 from engine_kernels.matmul import add_linear
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-SIZES = (64, 64), (64, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles
+SIZES = (64, 64), (16, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles
 
 
 class Blank:
