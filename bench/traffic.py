@@ -100,7 +100,8 @@ def http(engine: Engine, _: Any, args: argparse.Namespace) -> None:
         print(f"One client, {usage.input_tokens - usage.x_cached_tokens} tokens computed:", end=" ")
         print(f"{statistics.median(direct):.2f} ms direct, {statistics.median(served):.2f} ms over HTTP")
         for _ in range(2):
-            many = count / _seconds(list, engine.system_one_many([draw(rng) for _ in range(count)]))
+            replies = engine.system_one_many([draw(rng) for _ in range(count)])
+            many = count / await asyncio.to_thread(_seconds, list, replies)
             crowd = (await closed_loop(client.answer, [draw(rng) for _ in range(count)], 64))["per_second"]
             print(
                 f"system_one_many {many:.2f}/s, 64 HTTP clients {crowd:.2f}/s ({crowd / many:.0%})",
