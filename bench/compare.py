@@ -4,7 +4,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -64,7 +64,7 @@ def race(
     for _ in range(rounds):
         request = workload.draw(rng, vocab)
         for name, contender in field.items():
-            times[name].append(_ms(contender, request))
+            times[name].append(1000 * seconds(contender, *request))
     medians = {name: statistics.median(values) for name, values in times.items()}
     floor_ms = 1000 * floor.seconds(workload.tokens)
     return {
@@ -79,13 +79,13 @@ def race(
 def back_to_back(contender: peers.Contender, workload: Workload, vocab: int, rounds: int) -> float:
     """The median milliseconds with no peer in between: the host is warmer, and a GPU hotter."""
     rng = random.Random()
-    return statistics.median(_ms(contender, workload.draw(rng, vocab)) for _ in range(rounds))
+    return 1000 * statistics.median(seconds(contender, *workload.draw(rng, vocab)) for _ in range(rounds))
 
 
-def _ms(contender: peers.Contender, request: tuple[list[int], list[list[int]]]) -> float:
+def seconds(work: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
-    contender(*request)
-    return 1000 * (time.perf_counter() - started)
+    work(*arguments)
+    return time.perf_counter() - started
 
 
 def describe(name: str, result: Mapping[str, Any]) -> str:

@@ -7,7 +7,6 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import psutil
 
 from bench import peers
 from bench.client import Client, serving
-from bench.compare import load_pair
+from bench.compare import load_pair, seconds
 from bench.load import closed_loop
 from engine import Engine
 from engine.runtime.tree import shared_length
@@ -76,7 +75,7 @@ def conversations(engine: Engine, model: Any, args: argparse.Namespace) -> None:
         usage = engine.answer(row).usage
         took = time.perf_counter() - started
         prompt = engine.prompter.encode(parse_request(row))
-        peer = _seconds(peers.forked, model, prompt.prefix, prompt.suffixes)
+        peer = seconds(peers.forked, model, prompt.prefix, prompt.suffixes)
         again = max(shared_length(before, prompt.prefix) - usage.x_cached_tokens, 0)
         print(
             f"{usage.input_tokens:6} tokens, {usage.x_cached_tokens:6} cached, {again:3} seen before:",
@@ -94,14 +93,14 @@ def http(engine: Engine, _: Any, args: argparse.Namespace) -> None:
     async def measure(client: Client) -> None:
         direct, served = [], []
         for _ in range(min(count, 200)):
-            direct.append(1000 * _seconds(engine.answer, draw(rng)))
+            direct.append(1000 * seconds(engine.answer, draw(rng)))
             served.append((await closed_loop(client.answer, [draw(rng)], 1))["median_ms"])
         usage = engine.answer(draw(rng)).usage
         print(f"One client, {usage.input_tokens - usage.x_cached_tokens} tokens computed:", end=" ")
         print(f"{statistics.median(direct):.2f} ms direct, {statistics.median(served):.2f} ms over HTTP")
         for _ in range(2):
             replies = engine.system_one_many([draw(rng) for _ in range(count)])
-            many = count / await asyncio.to_thread(_seconds, list, replies)
+            many = count / await asyncio.to_thread(seconds, list, replies)
             crowd = (await closed_loop(client.answer, [draw(rng) for _ in range(count)], 64))["per_second"]
             print(
                 f"system_one_many {many:.2f}/s, 64 HTTP clients {crowd:.2f}/s ({crowd / many:.0%})",
@@ -168,12 +167,6 @@ def memory(engine: Engine, _: Any, args: argparse.Namespace) -> None:
         while wait([reply], timeout=0.002).not_done:
             peak = max(peak, _resident())
     print(f"{reply.result().usage.input_tokens:,} tokens added {(peak - before) / 1e6:.0f} MB at the peak")
-
-
-def _seconds(work: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - started
 
 
 def _resident() -> int:

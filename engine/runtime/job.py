@@ -13,6 +13,8 @@ import numpy as np
 from engine.runtime.branch import Branch
 from engine.runtime.tree import TokenTree, shared_length
 
+TokenIds = tuple[int, ...] | range
+
 
 @dataclass(eq=False)
 class Job:
@@ -20,7 +22,7 @@ class Job:
 
     prefix: list[int]
     suffixes: TokenTree
-    token_ids: tuple[int, ...] | range
+    token_ids: TokenIds
     marks: Sequence[int] = ()  # lengths of the prefix that a later job is likely to share
     preamble: int = 0  # the length that all jobs share
     scope: str = ""  # jobs share computed tokens only within a scope
@@ -32,9 +34,7 @@ class Job:
     rows: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def of_prompts(
-        cls, prompts: Sequence[list[int]], token_ids: tuple[int, ...] | range, scope: str = ""
-    ) -> Self:
+    def of_prompts(cls, prompts: Sequence[list[int]], token_ids: TokenIds, scope: str = "") -> Self:
         """A job for whole prompts, none of them empty."""
         # What the first and the last in sorted order share, all do.
         first, last = min(prompts), max(prompts)

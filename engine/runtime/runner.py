@@ -10,10 +10,9 @@ from torch import Tensor
 from engine.model.decoder import Decoder, Memory
 from engine.runtime.branch import Branch
 from engine.runtime.graphs import Graphs, staged
+from engine.runtime.job import TokenIds
 from engine.runtime.plan import Pass
 from engine_kernels.layout import Capacity, Layout, tabulate
-
-TokenIds = tuple[int, ...] | range
 
 
 class Runner:

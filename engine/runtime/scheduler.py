@@ -12,9 +12,9 @@ import torch
 from engine.errors import EngineError, NumericalError, OutOfMemoryError
 from engine.runtime.branch import Branch, grow, pending
 from engine.runtime.cache import PrefixCache, attach
-from engine.runtime.job import Job
+from engine.runtime.job import Job, TokenIds
 from engine.runtime.plan import choose, lay_out
-from engine.runtime.runner import Runner, TokenIds
+from engine.runtime.runner import Runner
 
 _FORK_COST = 8  # a recurrent state at a fork takes about as long as computing this many tokens
 _PATIENCE = 3  # passes in a row that may go to shorter jobs than the oldest
@@ -45,9 +45,8 @@ class Scheduler:
         self._passed_over = 0
         self._waiting: dict[bytes, Branch] = {}  # keyed branches that are not yet computed
         self._uncached: set[Branch] = set()  # those that may hold a snapshot outside the cache
-        self._in_flight: Callable[[], None] | None = (
-            None  # waits for a launched pass and hands out its logits
-        )
+        # Waits for a launched pass and hands out its logits.
+        self._in_flight: Callable[[], None] | None = None
 
     def run(self, job: Job) -> np.ndarray:
         """Do one job on this thread."""
