@@ -14,9 +14,9 @@ from engine.model.quantized import to_nf4
 from engine.runtime.graphs import Graphs, Recorder
 from engine.runtime.runner import Runner
 from engine.runtime.selfcheck import check_graphs, check_kernels
-from engine_kernels import Kernels, int8
+from engine_kernels import Kernels, rotated
 from engine_kernels.compact import Compact
-from engine_kernels.cuda import Chip, triton_kernels, with_int8
+from engine_kernels.cuda import Chip, triton_kernels, with_rotated
 from engine_kernels.experts import Experts, stack
 from engine_kernels.layout import LONG_PAST, TAIL, Capacity, Layout, Run, tabulate
 
@@ -153,7 +153,10 @@ def test_a_graphs_spare_rows_cannot_disturb_the_experts():
 @each_dtype
 @pytest.mark.parametrize(("rows", "hidden", "width"), [(5, 48, 80), (130, 256, 256)])
 def test_int8_operators(rows, hidden, width, dtype):
-    tuned, plain = with_int8(TRITON, dtype, CHIP), int8.with_int8(PLAIN, dtype)
+    tuned, plain = (
+        with_rotated(TRITON, dtype, torch.int8, CHIP),
+        rotated.with_rotated(PLAIN, dtype, torch.int8),
+    )
     residual, norm = randn(rows, hidden), randn(hidden)
     gate_up, down = (plain.pack(randn(*shape) / 9, dtype) for shape in [(2 * width, hidden), (hidden, width)])
 
@@ -172,9 +175,9 @@ def test_int8_operators(rows, hidden, width, dtype):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_int8_keeps_a_value_that_is_not_finite():
-    x, weight = randn(3, 128), int8.pack(randn(16, 128))
+    x, weight = randn(3, 128), rotated.pack(randn(16, 128), torch.int8)
     x[1, 7], x[2, 9] = torch.nan, torch.inf
-    out = with_int8(TRITON, torch.float32, CHIP).add_linear(randn(3, 16), x, weight)
+    out = with_rotated(TRITON, torch.float32, torch.int8, CHIP).add_linear(randn(3, 16), x, weight)
     assert out[0].isfinite().all() and not out[1:].isfinite().any()
 
 
@@ -260,9 +263,9 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
 
 
 def test_the_self_check_covers_int8(tmp_path):
-    reference = int8.with_int8(PLAIN, torch.float32)
+    reference = rotated.with_rotated(PLAIN, torch.float32, torch.int8)
     plain = decoder_for(tiny("qwen2"), tmp_path, reference, device=DEVICE, quantize="int8")
-    linear = with_int8(TRITON, torch.float32, CHIP).linear
+    linear = with_rotated(TRITON, torch.float32, torch.int8, CHIP).linear
     check_kernels(Decoder(plain.config, plain.weights, replace(reference, linear=linear)), 130, reference)
 
     def forgets_the_norm(residual, weight, *rest):

@@ -23,7 +23,7 @@ from engine.model.config import read_config
 from engine.model.decoder import Decoder
 from engine.model.loader import Loader
 from engine_kernels.compact import Compact
-from engine_kernels.cuda import Chip, triton_kernels, with_int8
+from engine_kernels.cuda import Chip, triton_kernels, with_rotated
 from engine_kernels.cuda.compact import expand
 from engine_kernels.experts import stack
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
@@ -74,7 +74,7 @@ def blank_decoder(name, chip, dtype):
         stack=lambda matrices, count: stack([next(matrices)], count),  # reading them all would take minutes
     )
     if form == "int8":
-        kernels = with_int8(kernels, dtype, Chip(132, hopper=chip == 90))
+        kernels = with_rotated(kernels, dtype, torch.int8, Chip(132, hopper=chip == 90))
     weights = BlankLoader(Blank(), config, torch.device("meta"), dtype, kernels, form or None).load()
     return Decoder(config, weights, kernels)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_kernels.compact import Compact, Matrix
 from engine_kernels.experts import Experts
-from engine_kernels.int8 import Rotated
+from engine_kernels.rotated import Rotated
 
 
 @dataclass(frozen=True)

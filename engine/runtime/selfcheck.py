@@ -16,8 +16,8 @@ from engine.runtime.scheduler import Scheduler
 from engine.runtime.tree import TokenTree
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
-from engine_kernels.int8 import Rotated
 from engine_kernels.layout import LONG_PAST
+from engine_kernels.rotated import Rotated
 
 # Relative RMS error of one operator. Rounding stays several times below these; a fault lies far above.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
@@ -80,7 +80,7 @@ def check_against_cpu(decoder: Decoder) -> None:
 def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kernels:
     """The decoder's kernels, each of which also runs its reference on `device` and raises if they differ."""
     # A value that lies near the edge of a step may round either way.
-    tolerance = _TOLERANCE[torch.bfloat16 if decoder.weights.form == Rotated.form else decoder.dtype]
+    tolerance = _TOLERANCE[torch.bfloat16 if decoder.weights.form == "rotated int8" else decoder.dtype]
 
     def compared(name: str) -> Callable[..., Tensor]:
         def run_both(*arguments: Any) -> Tensor:

@@ -22,7 +22,7 @@ from engine.runtime.selfcheck import check_against_cpu, check_graphs, check_kern
 from engine.runtime.settings import Settings
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
-from engine_kernels.int8 import Rotated, with_int8
+from engine_kernels.rotated import with_rotated
 
 log = logging.getLogger("engine")
 
@@ -103,13 +103,13 @@ def _load(
     if on_cpu:
         kernels = cpu_kernels(dtype, prepack=prepack, int8=settings.quantize == "int8")
     else:
-        kernels = with_int8(Kernels(), dtype) if settings.quantize == "int8" else Kernels()
+        kernels = with_rotated(Kernels(), dtype, torch.int8) if settings.quantize == "int8" else Kernels()
     loader = Loader(checkpoint, config, device, dtype, kernels, settings.quantize, adapter)
     return Decoder(config, loader.load(), kernels)
 
 
 def _tuned(plain: Decoder, token_budget: int) -> Runner:
-    kind, int8 = plain.device.type, plain.weights.form == Rotated.form
+    kind, int8 = plain.device.type, plain.weights.form == "rotated int8"
     try:
         if kind == "cuda":
             return _tuned_for_cuda(plain, token_budget, int8)
@@ -136,7 +136,9 @@ def _tuned_for_cuda(plain: Decoder, token_budget: int, int8: bool) -> Runner:
     chip = cuda.Chip(properties.multi_processor_count, hopper=properties.major == 9)
     kernels = cuda.triton_kernels(chip)
     decoder = Decoder(
-        plain.config, plain.weights, cuda.with_int8(kernels, plain.dtype, chip) if int8 else kernels
+        plain.config,
+        plain.weights,
+        cuda.with_rotated(kernels, plain.dtype, torch.int8, chip) if int8 else kernels,
     )
     check_kernels(decoder, token_budget, plain.kernels)
     runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))

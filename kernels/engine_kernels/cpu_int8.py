@@ -6,8 +6,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from engine_kernels import Kernels, int8
-from engine_kernels.int8 import Rotated
+from engine_kernels import Kernels, rotated
+from engine_kernels.rotated import Rotated
 
 _TYPICAL_ROWS = 512
 
@@ -15,14 +15,18 @@ _TYPICAL_ROWS = 512
 def with_int8(
     kernels: Kernels, dtype: torch.dtype, turn_in: torch.dtype, fuse: Callable[..., Callable]
 ) -> Kernels:
-    steps = {name: fuse(getattr(int8, name)) for name in ("quantize", "normalize", "activate")}
-    return int8.with_int8(kernels, dtype, turn_in=turn_in, pack=_pack, multiply=_multiply, **steps)
+    steps = {name: fuse(getattr(rotated, name)) for name in ("quantize", "normalize", "activate")}
+    return rotated.with_rotated(
+        kernels, dtype, torch.int8, turn_in=turn_in, pack=_pack, multiply=_multiply, **steps
+    )
 
 
-def _pack(weight: Tensor) -> Rotated:
+def _pack(weight: Tensor, code: torch.dtype) -> Rotated:
     # Without VNNI, x86 adds each two products in 16 bits, and would saturate.
     features = torch.cpu.get_capabilities()
-    packed = int8.pack(weight, paired=not any(features.get(name) for name in ("avx512_vnni", "avx_vnni")))
+    packed = rotated.pack(
+        weight, code, paired=not any(features.get(name) for name in ("avx512_vnni", "avx_vnni"))
+    )
     return Rotated(
         torch.ops.onednn.qlinear_prepack(packed.codes, [_TYPICAL_ROWS, weight.shape[1]]), packed.scales
     )
@@ -34,7 +38,7 @@ def _multiply(x: Rotated, weight: Rotated, out: Tensor | torch.dtype) -> Tensor:
     product = torch.ops.onednn.qlinear_pointwise(
         unsigned, 1.0, zero, *layer, 1.0, 0, torch.float32, "none", [], ""
     )
-    return int8.deliver(product, x.scales, out)
+    return rotated.deliver(product, x.scales, out)
 
 
 @cache

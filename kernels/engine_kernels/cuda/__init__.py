@@ -12,12 +12,12 @@ from engine_kernels.cuda.common import Chip
 from engine_kernels.cuda.convolution import convolve
 from engine_kernels.cuda.delta import delta_rule
 from engine_kernels.cuda.experts import add_experts
-from engine_kernels.cuda.int8 import with_int8
 from engine_kernels.cuda.matmul import add_linear, linear, swiglu
 from engine_kernels.cuda.norm import gated_norm, normalize
 from engine_kernels.cuda.rope import rotate
+from engine_kernels.cuda.rotated import with_rotated
 
-__all__ = ["Chip", "triton_kernels", "with_int8"]
+__all__ = ["Chip", "triton_kernels", "with_rotated"]
 
 
 def triton_kernels(chip: Chip) -> Kernels:

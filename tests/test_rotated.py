@@ -10,12 +10,12 @@ from models import TOKEN_IDS, tiny, unforked
 from engine import Engine, ModelError, NumericalError
 from engine.model import fit
 from engine.model.checkpoint import stored_tensors
-from engine_kernels import Kernels, cpu_int8, int8
+from engine_kernels import Kernels, cpu_int8, rotated
 from engine_kernels.cpu import cpu_kernels
-from engine_kernels.int8 import Rotated
+from engine_kernels.rotated import Rotated
 
 PATHS = {
-    "portable": int8.with_int8(Kernels(), torch.float32),
+    "portable": rotated.with_rotated(Kernels(), torch.float32, torch.int8),
     "cpu": cpu_kernels(torch.float32, prepack=True, int8=True),
 }
 
@@ -45,10 +45,14 @@ def test_outliers_leave_bits_for_the_rest(width, path):
 @pytest.mark.parametrize("rows", [1, 7, 200])
 def test_the_cpu_never_saturates(rows):
     weight = torch.randn(200, 256)
-    packed = cpu_int8._pack(weight)
+    packed = cpu_int8._pack(weight, torch.int8)
     x = Rotated(torch.randint(2, (rows, 256)).mul(254).sub(127).to(torch.int8), torch.rand(rows))
-    codes = int8.turn(weight, int8.rotation(256, weight.device, weight.dtype)) / 128 / packed.scales[:, None]
-    expected = int8.multiply(x, Rotated(codes.round().to(torch.int8), packed.scales), torch.float32)
+    codes = (
+        rotated.turn(weight, rotated.rotation(256, weight.device, weight.dtype))
+        / 128
+        / packed.scales[:, None]
+    )
+    expected = rotated.multiply(x, Rotated(codes.round().to(torch.int8), packed.scales), torch.float32)
     torch.testing.assert_close(cpu_int8._multiply(x, packed, torch.float32), expected)
 
 

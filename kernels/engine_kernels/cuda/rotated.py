@@ -7,30 +7,33 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels import Kernels, int8
+from engine_kernels import Kernels, rotated
 from engine_kernels.cuda.common import Chip, Pointer, Scalar, dot, silu
-from engine_kernels.int8 import Rotated
+from engine_kernels.rotated import Rotated
 
 
-def with_int8(kernels: Kernels, dtype: torch.dtype, chip: Chip) -> Kernels:
-    return int8.with_int8(
+def with_rotated(kernels: Kernels, dtype: torch.dtype, code: torch.dtype, chip: Chip) -> Kernels:
+    return rotated.with_rotated(
         kernels,
         dtype,
+        code,
         turn_in=torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,  # a sum could overflow float16
-        quantize=lambda x, hadamard: _rows("none", x, None, 0.0, hadamard),
+        quantize=lambda x, *how: _rows("none", x, None, 0.0, *how),
         normalize=partial(_rows, "norm"),
-        activate=lambda gate_up, hadamard: _rows("swiglu", gate_up, None, 0.0, hadamard),
+        activate=lambda gate_up, *how: _rows("swiglu", gate_up, None, 0.0, *how),
         multiply=partial(multiply, chip=chip),
     )
 
 
-def _rows(step: str, x: Tensor, weight: Tensor | None, eps: float, hadamard: Tensor) -> tuple[Tensor, Tensor]:
+def _rows(
+    step: str, x: Tensor, weight: Tensor | None, eps: float, hadamard: Tensor, code: torch.dtype
+) -> tuple[Tensor, Tensor]:
     width = x.shape[1] // (2 if step == "swiglu" else 1)
     codes, scales = x.new_empty(len(x), width, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
     blocks = max(triton.next_power_of_2(width // len(hadamard)), 16)
     _quantize[(len(x),)](
         x, weight, hadamard, codes, scales, eps, x.stride(0), step, width, blocks, len(hadamard),
-        int8.LARGEST, int8.TINY, num_warps=8 if blocks > 64 else 4,
+        rotated.LARGEST[code], rotated.TINY, num_warps=8 if blocks > 64 else 4,
     )  # fmt: skip
     return codes, scales
 
