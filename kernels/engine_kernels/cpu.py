@@ -1,4 +1,4 @@
-"""Fast CPU operators: oneDNN matmuls, flash attention merged by log-sum-exp, and compiled glue."""
+"""Fast CPU operators: oneDNN matmuls and compiled glue."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine_kernels import Kernels, convolution, experts, matmul, norm, rope
-from engine_kernels.attention import apply_gate
+from engine_kernels import Kernels, attention, convolution, cpu_attention, experts, matmul, norm, rope
 from engine_kernels.compact import Compact, Matrix, expand, parts_of
 from engine_kernels.cpu_int8 import with_int8
 from engine_kernels.layout import Layout
@@ -41,7 +40,7 @@ def cpu_kernels(dtype: torch.dtype, *, prepack: bool, compiled: bool = False, in
         normalize=fuse(norm.normalize),
         gated_norm=fuse(norm.gated_norm),
         rotate=fuse(rope.rotate),
-        attend=attend if native else _widening_attend,
+        attend=cpu_attention.attend if native else _widening_attend,
         convolve=partial(convolution.convolve, filter_rows=fuse(convolution.filter_rows)),
     )
     return with_int8(kernels, dtype, dtype if native else torch.float32, fuse) if int8 else kernels
@@ -83,43 +82,10 @@ def _decode(part: Compact, out: Tensor) -> None:
 
 
 def _widening_attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Layout) -> Tensor:
-    return attend(q.float(), kv.float(), past.float(), gate, layout).to(q.dtype)
+    """The portable operator keeps runs apart, so that one request's overflow cannot reach another."""
+    return attention.attend(q.float(), kv.float(), past.float(), gate, layout).to(q.dtype)
 
 
 def _compile(function: Callable) -> Callable:
     fused = torch.compile(function)
     return lambda x, *more: (function if len(x) < _FEW_ROWS else fused)(x, *more)
-
-
-def attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Layout) -> Tensor:
-    """Each run attends to itself; then all the rows below a run, which are consecutive, read it at once."""
-    runs = layout.runs
-    ends = [0 if run.past else run.stop for run in runs]  # of the rows below each run
-    for index in reversed(range(len(runs))):
-        if (parent := runs[index].parent) >= 0:
-            ends[parent] = max(ends[parent], ends[index])
-
-    out = q.new_empty(q.shape, dtype=torch.float32)
-    log_mass = q.new_empty((*q.shape[:2], 1), dtype=torch.float32)
-    for run in runs:
-        if not run.past:
-            rows = slice(run.start, run.stop)
-            out[rows], log_mass[rows] = _flash(q[rows], kv[rows], causal=True)
-    row = 0
-    for run, end in zip(runs, ends, strict=True):
-        row = row if run.past else run.stop
-        if row < end:
-            rows = slice(row, end)
-            mixed, more = _flash(q[rows], (past if run.past else kv)[run.start : run.stop], causal=False)
-            out[rows].lerp_(mixed.float(), (more - log_mass[rows]).sigmoid_())
-            log_mass[rows] = log_mass[rows].logaddexp(more)
-    return apply_gate(out, gate).to(q.dtype)
-
-
-def _flash(q: Tensor, kv: Tensor, *, causal: bool) -> tuple[Tensor, Tensor]:
-    """Output [T, H, D] and the log of the softmax's denominator [T, H, 1]."""
-    keys, values = kv.transpose(0, 1)[None].chunk(2, dim=1)
-    out, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        q.transpose(0, 1)[None], keys, values, is_causal=causal
-    )
-    return out[0].transpose(0, 1), log_mass[0].T[..., None]
