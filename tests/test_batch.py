@@ -30,6 +30,7 @@ from engine.errors import (
     TooLongError,
     UnavailableError,
 )
+from engine.evaluation.cases import read_cases
 from engine.schema import NoulAnswer, Response, Usage, parse_request
 
 ASKED = parse_request({"state": "", "questions": QUESTIONS}).questions
@@ -110,6 +111,44 @@ def test_csv_rows_keep_their_ids(tmp_path):
     source.write_text('Tickets\nState;ID\nrow 1;007\n\n;empty\n"a\nb";wide;extra\nrow 2;last\n')
     bad = "api_usage_error"
     assert summary(run(source)) == [("007", 0.001), ("empty", bad), ("wide", bad), ("last", 0.002)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.jsonl", '{"id":"a","state":"row 1"}\n{"id":"b","state":"café"}\n{"id":"c","state":"row 2"}'),
+        ("in.csv", 'id,state\na,row 1\nb,"café\nau lait"\nc,row 2'),
+    ],
+)
+def test_a_row_that_is_not_utf8_fails_alone(tmp_path, name, text):
+    (source := tmp_path / name).write_text(text, encoding="cp1252")
+    assert summary(out := run(source)) == [("a", 0.001), ("b", "api_usage_error"), ("c", 0.002)]
+    assert "UTF-8" in lines(out)[1]["error"]["message"]
+    with pytest.raises(SettingError, match="UTF-8"):
+        read_cases(source, write(tmp_path / "questions.json", [QUESTIONS]))
+
+
+@pytest.mark.parametrize("size", [101, 102, 201, 202, 1000])
+def test_an_oversize_line_fails_alone(tmp_path, monkeypatch, size):
+    monkeypatch.setattr("engine.evaluation.rows.MAX_LINE_CHARS", 100)
+    source = write(tmp_path / "in.jsonl", ["x" * (size - 1), {"id": 2, "state": "row 2"}, {"id": 3}])
+    assert summary(out := run(source)) == [(None, "api_usage_error"), (2, 0.002), (3, "api_usage_error")]
+    assert "at most 100 characters" in lines(out)[0]["error"]["message"]
+    assert lines(out)[2]["line"] == 3
+
+
+@pytest.mark.parametrize(
+    ("match", "data", "questions"),
+    [
+        ("UTF-8", '{"state": "a"}\n{"state": "b"}\n'.encode("utf-16"), ASKED),
+        ("one whole JSON object", b'[\n {\n  "state": "a"\n }\n]', ASKED),
+        ("questions", b'{"state": "a"}\n', None),
+    ],
+)
+def test_a_file_with_no_usable_row_is_refused(tmp_path, match, data, questions):
+    (source := tmp_path / "in.jsonl").write_bytes(data)
+    refused(source, f"no usable row. Line 1: .*{match}", None, questions)
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_parquet_rows_cross_row_groups(tmp_path):

@@ -220,8 +220,7 @@ def test_rows_stream_and_go_on_after_a_bad_one(tmp_path):
     stream = read_rows(path, read_questions(EXAMPLES / "questions.json"))
     assert isinstance(next(stream), BadRow)
     assert [next(stream).line for _ in range(100)] == list(range(3, 103))
-    with pytest.raises(BadRow, match="line 103"):
-        next(stream)
+    assert [(row.line, row.reason) for row in stream] == [(103, rows.NOT_UTF8)]
 
 
 @pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs /dev/fd")

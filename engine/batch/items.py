@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,13 @@ def read_items(path: Path, questions: Questions | None = None) -> Iterator[Item]
     from engine.batch.parquet import parquet_items
 
     return parquet_items(path, questions)
+
+
+def require_a_request(path: Path, items: Iterator[Item]) -> None:
+    """If every row is bad, the fault is the file's: another format or encoding, or no questions."""
+    first = next(items, None)
+    if first and not any(isinstance(item.request, Request) for item in chain([first], items)):
+        raise SettingError(f"{path} has no usable row. Line {first.line}: {first.request}")
 
 
 def _item(row: Row | BadRow) -> Item:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing
 from itertools import islice
 from pathlib import Path
 
-from engine.batch.items import read_items
+from engine.batch.items import read_items, require_a_request
 from engine.batch.output import Sources, Tally, open_output
 from engine.batch.replies import origin_of, reply_lines
 from engine.digest import digest
@@ -30,6 +30,7 @@ def run_batch(
         raise SettingError(f"{source} is not a regular file, and a run reads its input more than once")
     wordings = questions and digest({name: wording_hash(question) for name, question in questions.items()})
     sources = Sources(input=_sha256(source), questions=wordings or None)
+    require_a_request(source, read_items(source, questions))
     with open_output(out, sources) as output:
         total, tally = output.recall(read_items(source, questions)), output.tally
         with opened() as decider:

@@ -1,6 +1,7 @@
 """Requests from a JSON Lines or CSV file, one row at a time. The file is read once and never held whole."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count
@@ -13,6 +14,9 @@ from engine.schema import Question, Request, parse_request
 
 MAX_LINE_CHARS = 32 * 2**20
 TABLE_SUFFIXES = (".csv", ".tsv")
+NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
+
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 Questions = Mapping[str, Question]
 
@@ -58,19 +62,32 @@ def read_rows(path: Path, questions: Questions | None = None) -> Iterator[Row | 
     return table_rows(path, questions)
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, *, any_bytes: bool = False) -> Iterator[str]:
+    """With `any_bytes`, it is for the caller to ask `is_utf8`."""
+    for line, text in enumerate(_lines(path), 1):
+        if isinstance(text, BadRow):
+            raise text
+        if not (any_bytes or is_utf8(text)):
+            raise BadRow(path, line, NOT_UTF8)
+        yield text
+
+
+def is_utf8(text: str) -> bool:
+    return text.isascii() or not _STRAY_BYTE.search(text)
+
+
+def _lines(path: Path) -> Iterator[str | BadRow]:
     # Bad bytes are let through and found line by line, because the decoder works ahead in blocks.
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for line in count(1):
             if not (text := file.readline(MAX_LINE_CHARS + 1)):
                 return
-            if len(text) > MAX_LINE_CHARS:
-                raise BadRow(path, line, f"a line should have at most {MAX_LINE_CHARS:,} characters")
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise BadRow(path, line, "this is not UTF-8 text; save the file as UTF-8") from None
-            yield text
+            if len(text) <= MAX_LINE_CHARS:
+                yield text
+                continue
+            yield BadRow(path, line, f"a line should have at most {MAX_LINE_CHARS:,} characters")
+            while text and not text.endswith("\n"):
+                text = file.readline(MAX_LINE_CHARS)
 
 
 def make_row(path: Path, line: int, fields: dict[str, Any]) -> Row | BadRow:
@@ -83,9 +100,15 @@ def make_row(path: Path, line: int, fields: dict[str, Any]) -> Row | BadRow:
 
 
 def _json_rows(path: Path, questions: Questions | None) -> Iterator[Row | BadRow]:
-    for line, text in enumerate(read_lines(path), 1):
+    for line, text in enumerate(_lines(path), 1):
+        if isinstance(text, BadRow):
+            yield text
+            continue
         text = text.lstrip("\ufeff").strip()  # files joined with cat keep their byte-order marks
         if not text or text.startswith("#"):
+            continue
+        if not is_utf8(text):
+            yield BadRow(path, line, NOT_UTF8, _id_in(text))
             continue
         if not text.startswith("{") or text == "{":
             yield BadRow(
@@ -108,8 +131,8 @@ def _json_rows(path: Path, questions: Questions | None) -> Iterator[Row | BadRow
 
 
 def _id_in(text: str) -> object:
-    """A line that is refused for a repeated key still has an id."""
+    """A line that is refused for a repeated key or a stray byte still has an id."""
     try:
         return json.loads(text).get("id")
-    except (ValueError, RecursionError):
+    except (ValueError, AttributeError, RecursionError):
         return None

@@ -10,7 +10,16 @@ from typing import Any, Self
 
 from engine.errors import SettingError
 from engine.evaluation.gold import folded
-from engine.evaluation.rows import MAX_LINE_CHARS, BadRow, Questions, Row, make_row, read_lines
+from engine.evaluation.rows import (
+    MAX_LINE_CHARS,
+    NOT_UTF8,
+    BadRow,
+    Questions,
+    Row,
+    is_utf8,
+    make_row,
+    read_lines,
+)
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20  # lines
@@ -72,12 +81,13 @@ class Columns:
 
 def table_rows(path: Path, questions: Questions) -> Iterator[Row | BadRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
-    lines = read_lines(path)
+    lines = read_lines(path, any_bytes=True)
     opening = list(islice(lines, HEADER_WITHIN))
     skipped, separator = find_header(path, opening, questions)
     records = read_records(path, chain(opening[skipped:], lines), separator, skipped)
     line, header = next(records)
     try:
+        _require_utf8(header)
         columns = Columns.of(header, questions)
     except SettingError as error:
         raise BadRow(path, line, error) from None
@@ -87,6 +97,7 @@ def table_rows(path: Path, questions: Questions) -> Iterator[Row | BadRow]:
             continue
         cells += [""] * (width - len(cells))
         try:
+            _require_utf8(cells)
             if any(cells[width:]):
                 raise SettingError(f"more cells than the header has; quote text that holds {separator!r}")
             fields = columns.read(cells)
@@ -107,6 +118,8 @@ def find_header(path: Path, lines: list[str], questions: Questions) -> tuple[int
 
     best = max(((at, mark) for at in range(len(lines)) for mark in SEPARATORS), key=names, default=None)
     if best is None or not names(best):
+        if lines and not is_utf8(lines[0]):
+            raise BadRow(path, 1, NOT_UTF8)
         raise SettingError(f"{path} has no header: name a column 'state', and one after each question's id")
     return best
 
@@ -122,6 +135,11 @@ def read_records(
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise BadRow(path, line, f"{error}; check this row's quotation marks") from None
+
+
+def _require_utf8(cells: list[str]) -> None:
+    if not all(map(is_utf8, cells)):
+        raise SettingError(NOT_UTF8)
 
 
 def _is_field(name: str) -> bool:
