@@ -21,19 +21,14 @@ class Floor:
     def measure(cls, model: Any) -> "Floor":
         """Take the best rate of a large matmul, and of a pass over more memory than any cache."""
         device, dtype = model.device, model.dtype
-        sizes = {name: x.numel() for name, x in model.model.layers.named_parameters() if x.ndim > 1}
-        routed = sum(count for name, count in sizes.items() if ".experts." in name)
-        unused = (
-            routed - routed * model.config.num_experts_per_tok // model.config.num_experts if routed else 0
-        )
-        weights = sum(sizes.values())
+        weights, used = layer_weights(model)
         size = 2048 if device.type == "cpu" else 8192
         x = torch.randn(size, size, device=device, dtype=dtype)
         ops = cpu.cpu_kernels(dtype, prepack=True) if device.type == "cpu" else Kernels()
         packed = ops.pack(x, dtype)
         block = torch.ones(1 << 28, device=device)
         return cls(
-            weights - unused,
+            used,
             weights * dtype.itemsize,
             2 * size**3 / _best_time(lambda: ops.linear(x, packed)),
             block.nbytes / _best_time(block.sum),
@@ -43,6 +38,14 @@ class Floor:
         return max(
             2 * self.weights * tokens / self.flops_per_second, self.weight_bytes / self.bytes_per_second
         )
+
+
+def layer_weights(model: Any) -> tuple[int, int]:
+    """How many weights the layers' matrices hold, and how many of them one token uses."""
+    sizes = {name: x.numel() for name, x in model.model.layers.named_parameters() if x.ndim > 1}
+    routed = sum(count for name, count in sizes.items() if ".experts." in name)
+    unused = routed - routed * model.config.num_experts_per_tok // model.config.num_experts if routed else 0
+    return sum(sizes.values()), sum(sizes.values()) - unused
 
 
 def _best_time(work: Callable[[], torch.Tensor]) -> float:

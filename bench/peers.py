@@ -2,9 +2,6 @@
 
 import copy
 import json
-import socket
-import subprocess
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection
@@ -15,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 
+from bench.servers import LOOPBACK, listening
 from bench.workloads import LABELS
 from engine import Engine
 from engine.model.quantized import bitsandbytes
@@ -69,30 +67,16 @@ def _label_logits(model: Any, hidden: Tensor) -> Tensor:
 @contextmanager
 def llama_server(binary: Path, gguf: Path, context: int) -> Iterator[Contender]:
     """llama-server on a loopback port, asked once per question with its prompt cache on."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = f"--host 127.0.0.1 --port {port} -np 1 -c {context} -t {torch.get_num_threads()}".split()
-    server = subprocess.Popen([binary, "-m", gguf, *options], stderr=subprocess.DEVNULL)
+    command = [binary, "-m", gguf, "-np", 1, "-c", context, "-t", torch.get_num_threads()]
 
     def complete(prompt: list[int]) -> Any:
         body = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0, "cache_prompt": True}
-        connection = HTTPConnection("127.0.0.1", port)
+        connection = HTTPConnection(LOOPBACK, port)
         connection.request("POST", "/completion", json.dumps(body))
         with connection.getresponse() as reply:
             if reply.status != 200:
                 raise ConnectionError(f"llama-server answered {reply.status}: {reply.read().decode()}")
             return json.load(reply)
 
-    try:
-        for attempts_left in reversed(range(600)):
-            try:
-                complete(LABELS)
-                break
-            except ConnectionError:
-                if server.poll() is not None or not attempts_left:
-                    raise
-                time.sleep(0.2)
+    with listening(command, quiet=True) as port:
         yield lambda state, questions: [complete(state + question) for question in questions]
-    finally:
-        server.terminate()
-        server.wait()

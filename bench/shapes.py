@@ -1,10 +1,14 @@
 """Real model shapes with random weights, which time the same as trained ones and need no download."""
 
 from argparse import ArgumentParser
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _dense(
@@ -108,3 +112,19 @@ def random_model(config: PreTrainedConfig, device: torch.device | str, dtype: to
         else:
             weight.normal_(std=weight.shape[-1] ** -0.5)
     return model.eval()
+
+
+def saved_shape(name: str, work: Path, **changes: int) -> Path:
+    """A folder under `work` with the shape's random bf16 weights and SmolLM2's tokenizer, written once."""
+    folder = work / "-".join([name, *(f"{key}={value}" for key, value in sorted(changes.items()))])
+    if not folder.exists():
+        tokenizer, config = AutoTokenizer.from_pretrained(TOKENIZER), shape_config(name, **changes)
+        if config.vocab_size < len(tokenizer):
+            raise SystemExit(f"vocab_size must be at least the tokenizer's, {len(tokenizer)}")
+        work.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=work) as scratch:
+            draft = Path(scratch, "model")
+            random_model(config, "cpu", torch.bfloat16).save_pretrained(draft)
+            tokenizer.save_pretrained(draft)
+            draft.rename(folder)
+    return folder

@@ -17,6 +17,7 @@ from bench import peers
 from bench.client import Client, serving
 from bench.compare import load_pair, seconds
 from bench.load import closed_loop
+from bench.shapes import TOKENIZER
 from engine import Engine
 from engine.runtime.tree import shared_length
 from engine.schema import parse_request
@@ -184,7 +185,7 @@ def main() -> None:
     )
     parser.add_argument("--count", type=int, help="conversations, requests or questions")
     parser.add_argument("--tiny", action="store_true", help="shrink a shape, so that the host's work shows")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
+    parser.add_argument("--tokenizer", default=TOKENIZER, help="for a shape")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto")
     args = parser.parse_args()

@@ -1,0 +1,132 @@
+"""Running a case: the contenders take turns, each call on a new state."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from bench.floor import layer_weights
+from bench.wide.cases import Case, Writer
+from bench.wide.process import Call, Failure, OverLimit, Process
+from bench.wide.results import Measured, Timing
+from engine.errors import EngineError
+from engine.files import load_prompter
+from engine.runtime.tree import TokenTree
+from engine.schema import parse_request
+
+WARM_UP = Case(state=200, questions=2)
+
+
+@dataclass
+class Entrant:
+    name: str
+    contender: tuple[str, ...]  # the arguments of `Contenders.open`
+    process: Process
+    is_peer: bool = True
+    broken: str | None = None  # why it cannot start
+    too_much: list[tuple[Case, str]] = field(default_factory=list)  # where it passed a limit, and how
+
+
+@dataclass(frozen=True)
+class Rules:
+    rounds: int
+    enough: float  # seconds on a case, after which a contender sits out its further rounds
+    limit: float  # seconds for a call
+    start_limit: float
+
+
+class Requests:
+    """Requests for one model, and the work in them."""
+
+    def __init__(self, model: str, text: Path | None) -> None:
+        self._writer = Writer(AutoTokenizer.from_pretrained(model), text)
+        self._prompter = load_prompter(model, orders=1)
+        self._questions: dict[Case, dict[str, Any]] = {}
+        config = AutoConfig.from_pretrained(model).get_text_config()
+        with torch.device("meta"):
+            skeleton: Any = AutoModelForCausalLM.from_config(config)
+        _, self._weights = layer_weights(skeleton)
+        attentions = [layer.self_attn for layer in skeleton.model.layers if hasattr(layer, "self_attn")]
+        self._attention_width = sum(attention.o_proj.in_features for attention in attentions)
+
+    def draw(self, case: Case, *, as_tokens: bool = False) -> dict[str, Any]:
+        """The case's questions on a new state."""
+        if case not in self._questions:
+            self._questions[case] = self._writer.questions(case)
+        request = {"state": self._writer.state(case), "questions": self._questions[case]}
+        if not as_tokens:
+            return request
+        prompt = self._prompter.encode(parse_request(request))
+        fields = {name: getattr(prompt, name) for name in ("prefix", "suffixes", "labels", "readings")}
+        return fields | {"preamble": self._prompter.preamble}
+
+    def size(self, case: Case) -> Measured:
+        """The arithmetic is the layers' matmuls and attention, for each distinct token."""
+        measured = Measured(case=case)
+        try:
+            prompt = self.draw(case, as_tokens=True)
+        except EngineError as error:
+            measured.skipped = str(error)
+            return measured
+        state, lengths = len(prompt["prefix"]), list(map(len, set(map(tuple, prompt["suffixes"]))))
+        pairs = state**2 / 2 + sum(length * (state + length / 2) for length in lengths)
+        measured.tokens, measured.longest = state + TokenTree(prompt["suffixes"]).tokens, state + max(lengths)
+        measured.flops = 2 * self._weights * measured.tokens + 4 * self._attention_width * pairs
+        return measured
+
+
+def race(
+    name: str, measured: Measured, entrants: Sequence[Entrant], requests: Requests, rules: Rules
+) -> Iterator[tuple[str, Timing]]:
+    """Fill in `measured`, yielding a contender's timing whenever it changes."""
+    case = measured.case
+    present = [entrant for entrant in entrants if entrant.is_peer or entrant.name in case.interfaces]
+    for _ in range(rules.rounds):
+        for entrant in present:
+            timings = measured.peers if entrant.is_peer else measured.ours
+            timing = timings.setdefault(entrant.name, Timing())
+            if timing.failure or sum(timing.seconds) >= rules.enough:
+                continue
+            try:
+                call = _turn(entrant, case, requests, rules)
+            except Failure as failure:
+                timing.failure = str(failure)
+                if isinstance(failure, OverLimit):
+                    timing.over_seconds = failure.seconds
+                    entrant.too_much.append((case, f"{failure} at {name}"))
+            else:
+                timing.seconds.append(call.seconds)
+                if entrant.contender[0] != "url":  # another program's server cannot be weighed
+                    timing.peak_bytes = max(timing.peak_bytes, call.peak_bytes)
+                    timing.added_bytes = max(timing.added_bytes, call.added_bytes)
+            yield entrant.name, timing
+
+
+def _turn(entrant: Entrant, case: Case, requests: Requests, rules: Rules) -> Call:
+    def ask(case: Case, limit: float) -> Call:
+        request = requests.draw(case, as_tokens=entrant.contender[0] == "llama")
+        call = entrant.process.call(entrant.contender, request, limit)
+        if call.answers != case.questions:
+            raise Failure(f"it gave {call.answers} answers to {case.questions} questions")
+        return call
+
+    if entrant.broken:
+        raise Failure(entrant.broken)
+    if case.is_cold:
+        if entrant.contender[0] == "url":
+            raise Failure("it is already running")
+        entrant.process.stop()
+        return ask(case, rules.start_limit)
+    for smaller, reason in entrant.too_much:
+        if case.covers(smaller) and not smaller.covers(case):
+            raise Failure(f"not run: {reason}")
+    if entrant.contender not in entrant.process.opened:
+        try:
+            ask(case if entrant.name == "hook" else WARM_UP, rules.start_limit)
+        except Failure as failure:
+            entrant.broken = f"did not start: {failure}"
+            raise Failure(entrant.broken) from None
+    return ask(case, rules.limit)
