@@ -37,7 +37,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("model", help=f"a hub id, a folder, or for random weights one of: {', '.join(SHAPES)}")
     add_changes(parser)
     add("--shapes", type=Path, metavar="FOLDER", help="keep a shape's weights here, to reuse or convert")
-    add("--text", type=Path, help="plain text, or JSON Lines with a state in each; default: random words")
+    add("--text", type=Path, help="plain text, or a JSON Lines file of cases; default: random words")
     add("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
     add("--interfaces", nargs="+", choices=INTERFACES, default=list(INTERFACES))
     add("--peers", nargs="*", choices=PEERS, default=PEERS)

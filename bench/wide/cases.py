@@ -7,6 +7,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+from engine.evaluation.cases import read_cases
 from engine.harness.hook import Check
 from engine.harness.hook_policy import BUILT_IN, read_policy
 
@@ -70,7 +71,7 @@ class Writer:
         asked: dict[str, Any] = {}
         for number, kind in zip(range(case.questions), cycle(case.kinds)):
             names = [self._decode(word).strip() for word in self._rng.sample(self._words, case.options)]
-            criteria = {"choice": {"criteria": dict.fromkeys(names)}, "score": {"criteria": names}}
+            criteria: Any = {"choice": {"criteria": dict.fromkeys(names)}, "score": {"criteria": names}}
             instructions = f"{self._passage(case, QUESTION_TOKENS)}?"
             asked[f"q{number}"] = {"type": kind, "instructions": instructions} | criteria.get(kind, {})
         return asked
@@ -91,9 +92,8 @@ class Writer:
 
 
 def _read(file: Path) -> str:
-    """Plain text, or the states of a JSON Lines file of requests."""
-    text = file.read_text("utf-8-sig")
+    """Plain text, or the states of a case file."""
     if file.suffix != ".jsonl":
-        return text
-    states = (json.loads(line)["state"] for line in text.split("\n") if line.strip())
+        return file.read_text("utf-8-sig")
+    states = (case.request.state for case in read_cases(file) if case.request)
     return "\n\n".join(s if isinstance(s, str) else json.dumps(s, ensure_ascii=False) for s in states)

@@ -16,7 +16,7 @@ from bench.servers import LOOPBACK, listening
 
 Ask = Callable[[Any], Sized]  # from a request to its answers
 FORKSCORE = [sys.executable, "-m", "engine"]
-NO_DEADLINE = 86_400  # seconds: the benchmark enforces its own
+NO_DEADLINE = 600  # seconds: the most that the hook takes
 # Our interfaces, and the process that each runs in. Those that share one share an engine.
 INTERFACES = {
     "library": "library",
@@ -80,8 +80,8 @@ class Contenders:
         from anyio.from_thread import start_blocking_portal
         from mcp import Client, StdioServerParameters, stdio_client
 
-        python, *words = [*FORKSCORE, "mcp", "--url", self._server]
-        pipes = stdio_client(StdioServerParameters(command=python, args=words, env=dict(os.environ)))
+        words = [*FORKSCORE, "mcp", "--url", self._server]
+        pipes = stdio_client(StdioServerParameters(command=words[0], args=words[1:], env=dict(os.environ)))
         portal = self._enter(start_blocking_portal())
         client = self._enter(portal.wrap_async_context_manager(Client(pipes)))
 
