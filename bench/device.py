@@ -20,7 +20,7 @@ from bench.load import throughput
 from bench.workloads import WORKLOADS, Workload
 from engine import Engine
 from engine.model.fit import free_bytes
-from engine.runtime.settings import Settings
+from engine.runtime.settings import Settings, lacks
 
 TOLERANCE = 1e-3
 MOE = "Qwen3.6-35B-A3B"
@@ -98,14 +98,13 @@ def races(device: torch.device) -> list[tuple[str, dict[str, int], dict[str, Any
     free, rounds = free_bytes(device), {"short": 9, "long": 5, "cached": 5}
     if device.type == "mps":
         return [("Qwen3.5-4B" if free > 20 << 30 else "Qwen3.5-0.8B", {"laptop": 5}, {})]
-    if free < 60 << 30:
-        return [("Qwen3.5-0.8B", rounds, {}), ("Qwen3.5-0.8B", {"short": 9}, {"quantize": "nf4"})]
-    return [
-        ("Qwen3.5-4B", rounds | {"wide": 5}, {}),
-        ("Qwen3.5-4B", {"short": 9}, {"quantize": "nf4"}),
-        ("Qwen3.5-4B", {"short": 9, "long": 5}, {"quantize": "int8"}),
-        (MOE, {"short": 9, "fanout": 5}, {"num_hidden_layers": 12}),
-    ]
+    shape = "Qwen3.5-0.8B" if (is_small := free < 60 << 30) else "Qwen3.5-4B"
+    forms = [form for form in ("fp8", "int8", "nf4") if not lacks(device, form)]
+    quantized = [(shape, {"short": 9, "long": 5}, {"quantize": form}) for form in forms]
+    if is_small:
+        return [(shape, rounds, {}), *quantized]
+    experts = MOE, {"short": 9, "fanout": 5}, {"num_hidden_layers": 12}
+    return [(shape, rounds | {"wide": 5}, {}), *quantized, experts]
 
 
 def kernel_times(engine: Engine, workload: Workload) -> list[dict[str, Any]]:

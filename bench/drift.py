@@ -3,6 +3,7 @@
 import argparse
 import random
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
@@ -17,13 +18,16 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="cases, of which a seeded sample is asked")
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--dtype", default="auto", help="of the quantised model")
-    parser.add_argument("--quantize", nargs="+", default=["int8", "nf4"])
+    parser.add_argument("--quantize", nargs="+", default=["int8", "fp8", "nf4"])
     args = parser.parse_args()
     cases = read_cases(args.file)
     random.Random(0).shuffle(cases)
 
     def probabilities(dtype: str, quantize: str | None) -> list[np.ndarray]:
-        with Engine.load(args.model, dtype=dtype, quantize=quantize, tune=False) as engine:
+        with (
+            patch("engine.runtime.settings.lacks", return_value=None),  # the portable operators run any form
+            Engine.load(args.model, dtype=dtype, quantize=quantize, tune=False) as engine,
+        ):
             return [np.array(row.probabilities) for row in rows_of(run_cases(engine, cases[-args.count :]))]
 
     exact = probabilities("float32", None)

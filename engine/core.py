@@ -88,7 +88,7 @@ class Engine:
     ) -> Self:
         """Load a model from a hub id or a folder, ready for requests of any length.
 
-        quantize: "nf4" keeps the layers' weights in 4 bits; "int8" multiplies in 8 bits, for speed.
+        quantize: "nf4" keeps the layers' weights in 4 bits; "int8" and "fp8" multiply in 8, for speed.
         adapter: a PEFT LoRA, as a hub id or a folder, to merge into the weights.
         calibration: a file that `calibrate` wrote for this model, precision and prompt.
         orders: how many orders of each question's options to average. The default depends on its type.
@@ -96,7 +96,7 @@ class Engine:
         generic: run transformers' own model, even where the faster tree pass could.
         device_map: accelerate's placement of a model over several devices. It implies `generic`.
         trust_remote_code: run the Python code that comes with the model.
-        tune: compile and capture the device's fast path now. Without it, loading is quicker and each
+        tune: build the device's fast path now. Without it, loading is quicker and each
             request slower.
         token_budget: the most tokens in one forward pass; longer work takes several.
         cache_bytes: device memory for prefixes kept across requests; 0 keeps none.

@@ -17,9 +17,9 @@ PROJECTIONS = r"(_proj|in_proj_(qkv|z|qkvz))\.weight"
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "moe_intermediate_size": 64, "head_dim": 32}
 
 
-def wide(family):
+def wide(family, **more):
     """Rows that are whole blocks of 64."""
-    return tiny(family, **WIDE, shared_expert_intermediate_size=64)
+    return tiny(family, **WIDE, shared_expert_intermediate_size=64, **more)
 
 
 def per_expert(tensors):

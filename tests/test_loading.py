@@ -1,9 +1,6 @@
 """Checkpoints as they are really laid out, and refusals that name their cause."""
 
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,7 +11,6 @@ from safetensors.torch import save_file
 from engine import Engine, ModelError
 from engine.errors import UnimplementedError
 from engine.model.config import read_config
-from engine.runtime import startup
 
 PROMPTS = forked_prompts(70, [1, 2, 65])
 
@@ -168,53 +164,6 @@ def test_files_that_are_not_a_model(tmp_path):
 def test_an_invalid_setting_is_an_error(option, tmp_path):
     with pytest.raises(ModelError, match=next(iter(option))):
         Engine.load(write(tmp_path, "qwen3"), **option)
-
-
-def test_compiled_int8_never_compiles_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "COMPILE_FROM_HIDDEN", 0)
-    torch.compiler.reset()
-    options = {"device": "cpu", "dtype": "float32", "quantize": "int8"}
-    with (
-        Engine.load(write(tmp_path, "qwen2"), **options) as engine,
-        torch.compiler.set_stance("fail_on_recompile"),
-    ):
-        assert engine.kernels == "compiled cpu"
-        for prompts in (PROMPTS, [[1]], forked_prompts(900, [3] * 40), forked_prompts(900, [9, 7])):
-            exact = unforked(tiny("qwen2"), prompts)
-            error = engine.next_token_logits(prompts, TOKEN_IDS).numpy() - exact
-            assert np.linalg.norm(error) < 0.1 * np.linalg.norm(exact)
-
-
-def test_the_compiled_cpu_path_is_exact_and_never_compiles_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "COMPILE_FROM_HIDDEN", 0)
-    with Engine.load(write(tmp_path, "hybrid"), device="cpu", dtype="float32") as engine:
-        assert engine.kernels == "compiled cpu"
-        with torch.compiler.set_stance("fail_on_recompile"):
-            for prompts in (
-                PROMPTS,
-                [[1]],
-                forked_prompts(900, [3] * 40),
-                forked_prompts(900, [9, 7]),
-                PROMPTS,
-            ):
-                logits = engine.next_token_logits(prompts, TOKEN_IDS)
-                assert np.abs(logits.numpy() - unforked(tiny("hybrid"), prompts)).max() < 1e-3
-
-
-def test_with_no_compiler_it_says_so_and_still_answers(tmp_path):
-    script = f"""
-from engine import Engine
-from engine.runtime import startup
-startup.COMPILE_FROM_HIDDEN = 0
-engine = Engine.load({str(write(tmp_path, "qwen2"))!r}, device="cpu", dtype="float32")
-print(engine.next_token_logits({PROMPTS}, [5]).tolist())
-"""
-    environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    run = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
-    )
-    assert "TUNED CPU PATH FAILED" in run.stderr
-    assert np.abs(json.loads(run.stdout) - unforked(tiny("qwen2"), PROMPTS)[:, [5]]).max() < 1e-3
 
 
 def test_yarn_extends_the_context(tmp_path):

@@ -1,19 +1,23 @@
-"""Int8 matmuls: exact for their codes, and close to the unquantised model in spite of outliers."""
+"""8-bit matmuls: exact for their codes, and close to the unquantised model in spite of outliers."""
 
 import copy
 
 import pytest
 import torch
-from checkpoints import PROJECTIONS, PROMPTS, fp8, quantized, save, wide
-from models import TOKEN_IDS, tiny, unforked
+from checkpoints import PROJECTIONS, fp8, quantized, save, wide
+from models import TOKEN_IDS, forked_prompts, tiny, unforked
 
 from engine import Engine, ModelError, NumericalError
 from engine.model import fit
 from engine.model.checkpoint import stored_tensors
+from engine.runtime import settings
 from engine_kernels import Kernels, cpu_int8, rotated
 from engine_kernels.cpu import cpu_kernels
 from engine_kernels.rotated import Rotated
 
+# Many, because the drift of a few is mostly chance.
+PROMPTS = [prompt for seed in range(6) for prompt in forked_prompts(40, [1, 5, 12, 33] * 2, seed)]
+EVERY_EXPERT = {"num_experts_per_tok": 6}  # a changed choice would hide any other error
 PATHS = {
     "portable": rotated.with_rotated(Kernels(), torch.float32, torch.int8),
     "cpu": cpu_kernels(torch.float32, prepack=True, int8=True),
@@ -83,7 +87,7 @@ def test_a_quantised_checkpoint_can_be_run_in_int8(tmp_path):
 
 def test_an_overflow_is_still_an_error(tmp_path):
     model = copy.deepcopy(tiny("llama"))
-    model.model.layers[0].mlp.up_proj.weight.data *= 1e5
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1e5
     save(tmp_path, model, model.state_dict())
     with (
         Engine.load(tmp_path, device="cpu", dtype="float16", quantize="int8") as engine,
@@ -92,6 +96,52 @@ def test_an_overflow_is_still_an_error(tmp_path):
         engine.next_token_logits(PROMPTS, TOKEN_IDS)
 
 
-def test_experts_are_refused(tmp_path):
-    with pytest.raises(ModelError, match=r"int8.*experts.*nf4"):
-        Engine.load(save(tmp_path, tiny("qwen3-moe"), tiny("qwen3-moe").state_dict()), quantize="int8")
+@pytest.fixture
+def any_device(monkeypatch):
+    """Lets fp8 load here, with the portable operators."""
+    monkeypatch.setattr(settings, "lacks", lambda device, quantize: None)
+
+
+def test_fp8_keeps_an_outliers_error_from_the_rest():
+    x, weight = torch.randn(20, 256), torch.randn(300, 256)
+    x[:, 5], weight[:, 5] = 1000, 0
+    kernels = rotated.with_rotated(Kernels(), torch.float32, torch.float8_e4m3fn)
+    product = kernels.add_linear(torch.zeros(20, 300), x, kernels.pack(weight, torch.float32))
+    assert (product - x @ weight.T).norm() < 0.05 * product.norm()
+
+
+@pytest.mark.parametrize("family", ["qwen3-moe", "hybrid-moe"])
+@pytest.mark.parametrize(("quantize", "most"), [("int8", 0.1), ("fp8", 0.3)])
+def test_experts_stay_as_they_are(family, quantize, most, tmp_path, any_device):
+    model = tiny(family, **EVERY_EXPERT)
+    save(tmp_path, model, model.state_dict())
+    with Engine.load(tmp_path, device="cpu", dtype="float32", quantize=quantize, tune=False) as engine:
+        assert 1e-3 < drift(engine.next_token_logits(PROMPTS, TOKEN_IDS), model) < most
+        estimate = fit.Census.of(stored_tensors(tmp_path)).bytes(engine.dtype, quantize)
+        assert engine.facts.weight_bytes == pytest.approx(estimate, rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["hybrid", "hybrid-moe"])
+def test_fp8_matmuls_and_fp8_checkpoints_have_different_precisions(family, tmp_path, any_device):
+    tensors, plain = quantized(wide(family, **EVERY_EXPERT), fp8, PROJECTIONS)
+    save(tmp_path, plain, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    forms = set()
+    for quantize in (None, "int8", "fp8"):
+        with Engine.load(tmp_path, device="cpu", dtype="float32", quantize=quantize, tune=False) as engine:
+            assert drift(engine.next_token_logits(PROMPTS, TOKEN_IDS), plain) < 0.3
+            forms.add(engine.facts.quantized)
+    assert len(forms) == 3
+
+
+def test_fp8_is_refused_on_the_cpu_before_the_model_is_looked_for():
+    with pytest.raises(ModelError, match=r"fp8 needs a CUDA GPU.*on cpu, use int8"):
+        Engine.load("./absent", device="cpu", quantize="fp8")
+
+
+@pytest.mark.parametrize(
+    ("capability", "forms"),
+    [((7, 5), []), ((8, 6), ["int8"]), ((8, 9), ["int8", "fp8"]), ((12, 0), ["int8", "fp8"])],
+)
+def test_a_gpu_has_the_forms_of_its_generation(capability, forms, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert [form for form in rotated.CODES if not settings.lacks(torch.device("cuda:0"), form)] == forms

@@ -14,9 +14,9 @@ from engine.model.quantized import to_nf4
 from engine.runtime.graphs import Graphs, Recorder
 from engine.runtime.runner import Runner
 from engine.runtime.selfcheck import check_graphs, check_kernels
-from engine_kernels import Kernels, rotated
+from engine_kernels import Kernels
 from engine_kernels.compact import Compact
-from engine_kernels.cuda import Chip, triton_kernels, with_rotated
+from engine_kernels.cuda import Chip, triton_kernels
 from engine_kernels.experts import Experts, stack
 from engine_kernels.layout import LONG_PAST, TAIL, Capacity, Layout, Run, tabulate
 
@@ -151,37 +151,6 @@ def test_a_graphs_spare_rows_cannot_disturb_the_experts():
 
 
 @each_dtype
-@pytest.mark.parametrize(("rows", "hidden", "width"), [(5, 48, 80), (130, 256, 256)])
-def test_int8_operators(rows, hidden, width, dtype):
-    tuned, plain = (
-        with_rotated(TRITON, dtype, torch.int8, CHIP),
-        rotated.with_rotated(PLAIN, dtype, torch.int8),
-    )
-    residual, norm = randn(rows, hidden), randn(hidden)
-    gate_up, down = (plain.pack(randn(*shape) / 9, dtype) for shape in [(2 * width, hidden), (hidden, width)])
-
-    def assert_same_codes(ours, theirs):
-        assert (ours.codes.int() - theirs.codes).abs().max() <= 1
-        assert (ours.codes != theirs.codes).float().mean() < 10 * TOLERANCE[dtype] + 1e-3
-        torch.testing.assert_close(ours.scales, theirs.scales, rtol=TOLERANCE[dtype], atol=0)
-
-    x = plain.normalize(residual, norm, 1e-6, dtype)
-    assert_same_codes(tuned.normalize(residual, norm, 1e-6, dtype), x)
-    inner = plain.swiglu(x, gate_up)
-    assert_same_codes(tuned.swiglu(x, gate_up), inner)
-    for name, arguments in {"linear": (x, gate_up), "add_linear": (residual, inner, down)}.items():
-        assert_matches(name, dtype, *arguments, tuned=tuned, plain=plain)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_int8_keeps_a_value_that_is_not_finite():
-    x, weight = randn(3, 128), rotated.pack(randn(16, 128), torch.int8)
-    x[1, 7], x[2, 9] = torch.nan, torch.inf
-    out = with_rotated(TRITON, torch.float32, torch.int8, CHIP).add_linear(randn(3, 16), x, weight)
-    assert out[0].isfinite().all() and not out[1:].isfinite().any()
-
-
-@each_dtype
 @pytest.mark.parametrize(("dim", "rotated", "normed"), [(64, 64, False), (128, 128, True), (256, 64, True)])
 def test_rotate(dim, rotated, normed, dtype):
     angles = randn(5, rotated // 2) * 3
@@ -260,23 +229,6 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
     for name, bad in (("attend", ignores_the_past), ("convolve", saves_no_tail)):
         with pytest.raises(ModelError, match=name):
             check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})), 200)
-
-
-def test_the_self_check_covers_int8(tmp_path):
-    reference = rotated.with_rotated(PLAIN, torch.float32, torch.int8)
-    plain = decoder_for(tiny("qwen2"), tmp_path, reference, device=DEVICE, quantize="int8")
-    linear = with_rotated(TRITON, torch.float32, torch.int8, CHIP).linear
-    check_kernels(Decoder(plain.config, plain.weights, replace(reference, linear=linear)), 130, reference)
-
-    def forgets_the_norm(residual, weight, *rest):
-        return reference.normalize(residual, torch.ones_like(weight), *rest)
-
-    with pytest.raises(ModelError, match="normalize"):
-        check_kernels(
-            Decoder(plain.config, plain.weights, replace(reference, normalize=forgets_the_norm)),
-            130,
-            reference,
-        )
 
 
 def test_the_self_check_notices_a_graph_that_replays_stale_tables(tmp_path):

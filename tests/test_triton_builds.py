@@ -27,17 +27,18 @@ KERNELS = {
     "_quantize",
     "_multiply",
 }
-SHAPES = ["SmolLM2-360M", "Qwen3-4B", "Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.8-27B", "Qwen3.5-4B:int8"]
-NF4, FP8, PLAIN = "Qwen3.6-35B-A3B:nf4", "Qwen3.6-35B-A3B:fp8", "Qwen3.6-35B-A3B"
+SHAPES = ["SmolLM2-360M", "Qwen3-4B", "Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.8-27B"]
+NF4, STORED, PLAIN = "Qwen3.6-35B-A3B:nf4", "Qwen3.6-35B-A3B:stored", "Qwen3.6-35B-A3B"
+INT8, FP8 = "Qwen3.5-4B:int8", "Qwen3.5-4B:fp8"
 
 
 @pytest.mark.parametrize(
     ("chip", "dtype", "shapes"),
     [
-        (80, "bfloat16", [*SHAPES, FP8]),
-        (89, "bfloat16", [*SHAPES, NF4]),
-        (90, "bfloat16", [*SHAPES, PLAIN, FP8]),
-        (89, "float32", ["Qwen3.5-4B", "Qwen3.5-4B:int8", NF4]),
+        (80, "bfloat16", [*SHAPES, STORED, INT8]),
+        (89, "bfloat16", [*SHAPES, NF4, FP8]),
+        (90, "bfloat16", [*SHAPES, PLAIN, STORED, FP8]),
+        (89, "float32", ["Qwen3.5-4B", INT8, NF4]),
     ],
     ids=str,
 )
@@ -49,3 +50,4 @@ def test_kernels_compile_and_fit_in_shared_memory(chip, dtype, shapes):
     builds = [json.loads(line) for line in output.splitlines()]
     assert {build["name"] for build in builds} == KERNELS | ({"_swiglu"} if chip == 90 else set())
     assert [build for build in builds if not build["bytes"] or build["spare_shared"] < 0] == []
+    assert all(build["pipelined"] for build in builds if build["name"] == "_multiply")

@@ -28,6 +28,7 @@ from engine_kernels.cuda.compact import expand
 from engine_kernels.experts import stack
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
 from engine_kernels.matmul import add_linear
+from engine_kernels.rotated import CODES
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 SIZES = (64, 64), (16, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles
@@ -48,19 +49,22 @@ class Blank:
 
 class BlankLoader(Loader):
     def _matrix(self, at, rows, columns):
-        if self.quantize in (None, "int8"):
+        if self.quantize is None or self.quantize in CODES:
             return super()._matrix(at, rows, columns)
         values, block = (2, 64) if self.quantize == "nf4" else (1, 128)
         with torch.device("meta"):
             codes = torch.empty(rows, columns // values, dtype=torch.uint8)
             return Compact(
-                self.quantize, torch.empty(256, values), codes, torch.empty(rows, columns // block)
+                "nf4" if values == 2 else "fp8",
+                torch.empty(256, values),
+                codes,
+                torch.empty(rows, columns // block),
             )
 
 
 @cache
 def blank_decoder(name, chip, dtype):
-    """name: a shape, and after a colon any quantised form."""
+    """name: a shape, and after a colon a `quantize`, or "stored" for an FP8 checkpoint."""
     shape, _, form = name.partition(":")
     with tempfile.TemporaryDirectory() as folder:
         shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
@@ -73,8 +77,8 @@ def blank_decoder(name, chip, dtype):
         ),
         stack=lambda matrices, count: stack([next(matrices)], count),  # reading them all would take minutes
     )
-    if form == "int8":
-        kernels = with_rotated(kernels, dtype, torch.int8, Chip(132, hopper=chip == 90))
+    if form in CODES:
+        kernels = with_rotated(kernels, dtype, CODES[form], Chip(132, hopper=chip == 90))
     weights = BlankLoader(Blank(), config, torch.device("meta"), dtype, kernels, form or None).load()
     return Decoder(config, weights, kernels)
 
@@ -119,4 +123,5 @@ if __name__ == "__main__":
             builds[binary.hash] = binary
     for binary in builds.values():
         spare = SHARED_BYTES[chip] - binary.metadata.shared
-        print(json.dumps({"name": binary.name, "bytes": len(binary.asm["cubin"]), "spare_shared": spare}))
+        facts = {"name": binary.name, "bytes": len(binary.asm["cubin"]), "spare_shared": spare}
+        print(json.dumps(facts | {"pipelined": "cp.async" in binary.asm["ptx"]}))

@@ -26,7 +26,7 @@ def doctor(
     model: options.Model = None,
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
     strict: Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")] = False,
-    tune: Annotated[bool, Option(help="Compile the fast path first, and check that one.")] = True,
+    tune: Annotated[bool, Option(help="Build the fast path first, and check that one.")] = True,
     *,
     loading: options.Loading,
 ) -> None:

@@ -31,7 +31,7 @@ Model = Annotated[
     ),
 ]
 Url = Annotated[str | None, Option("--url", metavar="URL", help="A running server, in place of --model.")]
-Tune = Annotated[bool, Option(help="Compile the fast path first: slower to start, quicker to answer.")]
+Tune = Annotated[bool, Option(help="Build the fast path first: slower to start, quicker to answer.")]
 
 
 def spec_of(model: str | None, url: str | None) -> str | None:
@@ -53,9 +53,9 @@ class Loading:
     dtype: Annotated[str, Option("--dtype", metavar="DTYPE", help="auto, float32, bfloat16 or float16.")] = (
         "auto"
     )
-    quantize: Annotated[str | None, Option(metavar="FORM", help="nf4 to save memory, or int8 for speed.")] = (
-        None
-    )
+    quantize: Annotated[
+        str | None, Option(metavar="FORM", help="nf4 to save memory; int8 or fp8 for speed.")
+    ] = None
     adapter: Annotated[str | None, Option(metavar="LORA", help="A PEFT LoRA to merge: hub id or folder.")] = (
         None
     )

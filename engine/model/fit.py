@@ -1,7 +1,7 @@
 """Whether a model's weights fit on the device, judged from their shapes before any is read."""
 
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ import torch
 from engine.errors import ModelError
 from engine.model.checkpoint import Header, text_name
 from engine.model.quantized import NF4_BLOCK
+from engine_kernels.rotated import CODES
 
 _ROOM_TO_RUN = 1.1  # beyond the weights, for a pass and its keys
 _NF4_BYTES = 0.5 + 4 / NF4_BLOCK
@@ -25,11 +26,17 @@ class Census:
     eight_bit: int = 0  # weights already in 8 bits
     packed_bytes: int = 0  # of those already in 4 bits
     stored_itemsize: int = 2  # of the unquantised matrices
+    experts: "Census | None" = None  # counted apart, because 8-bit matmuls leave them as they are
 
     @classmethod
     def of(cls, tensors: Iterable[Header], merged: Container[str] = (), *, generic: bool = False) -> Self:
         """merged: what an adapter changes, which then is a plain fp32 matrix."""
         used = {tensor.name: tensor for tensor in tensors if text_name(tensor.name)}
+        experts = {name: used.pop(name) for name in list(used) if "expert" in name}
+        return replace(cls._count(used, merged, generic), experts=cls._count(experts, merged, generic))
+
+    @classmethod
+    def _count(cls, used: dict[str, Header], merged: Container[str], generic: bool) -> Self:
         matrices = others = eight_bit = packed_bytes = 0
         itemsize = 2
         for name, tensor in used.items():
@@ -52,9 +59,13 @@ class Census:
     def bytes(self, dtype: torch.dtype, quantize: str | None, *, as_stored: bool = False) -> int:
         """as_stored: matrices stay as narrow as the checkpoint has them."""
         itemsize = min(self.stored_itemsize, dtype.itemsize) if as_stored else dtype.itemsize
-        sizes = {None: (itemsize, 1 + 4 / 128, _NF4_BYTES), "nf4": (_NF4_BYTES,) * 3, "int8": (1, 1, 1)}
-        plain, eight, four = sizes[quantize]
+        sizes = {None: (itemsize, 1 + 4 / 128, _NF4_BYTES), "nf4": (_NF4_BYTES,) * 3}
+        plain, eight, four = (1, 1, 1) if quantize in CODES else sizes[quantize]
         quantized = self.eight_bit * eight + 2 * self.packed_bytes * four
+        if self.experts:
+            quantized += self.experts.bytes(
+                dtype, None if quantize in CODES else quantize, as_stored=as_stored
+            )
         return int(self.matrices * plain + quantized + self.others * dtype.itemsize)
 
 

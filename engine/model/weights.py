@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_kernels.compact import Compact, Matrix
 from engine_kernels.experts import Experts
-from engine_kernels.rotated import Rotated
+from engine_kernels.rotated import Rotated, Wide
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Mixture:
 class Layer:
     mixer_norm: Tensor
     mixer: Attention | DeltaNet
-    mlp_norm: Tensor
+    mlp_norm: Tensor | Wide
     mlp: Mlp | Mixture
 
 

@@ -24,20 +24,6 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _LAYERS = 4  # covers each kind of layer
 
 
-def warm_up(decoder: Decoder, kernels: Kernels | None = None, *, state: int = 150, budget: int = 160) -> None:
-    """Run the first layers on a tree with nested forks, a one-token leaf, and a cut between two passes."""
-    rng = random.Random(0)
-
-    def tokens(count: int) -> list[int]:
-        return rng.choices(range(decoder.config.vocab), k=count)
-
-    fork = tokens(9)
-    job = Job(tokens(state), TokenTree([tokens(1), tokens(65), fork + tokens(2), fork + tokens(30)]), (0,))
-    config = replace(decoder.config, recurrent=decoder.config.recurrent[:_LAYERS])
-    weights = replace(decoder.weights, layers=decoder.weights.layers[:_LAYERS])
-    Scheduler(Runner(Decoder(config, weights, kernels or decoder.kernels)), budget).run(job)
-
-
 def check_graphs(runner: Runner) -> None:
     """Raise unless graphs agree with the same kernels launched one by one.
 
@@ -61,26 +47,40 @@ def check_kernels(decoder: Decoder, token_budget: int, reference: Kernels | None
     Comparing operators, not logits, keeps rounding from piling up until it hides or fakes a fault.
     """
     checked = _checked(decoder, reference or Kernels(), decoder.device)
-    warm_up(decoder, checked)
+    _exercise(decoder, checked)
     # A few rows over a long past launch differently, and so does a full pass.
-    warm_up(decoder, checked, state=LONG_PAST + 100, budget=160)
-    warm_up(decoder, checked, state=max(token_budget - 128, 1), budget=token_budget)
+    _exercise(decoder, checked, state=LONG_PAST + 100, budget=160)
+    _exercise(decoder, checked, state=max(token_budget - 128, 1), budget=token_budget)
 
 
 def check_against_cpu(decoder: Decoder) -> None:
     """Likewise for a device that runs the portable operators, whose own kernels have had faults."""
     try:
-        warm_up(decoder, _checked(decoder, cpu_kernels(decoder.dtype, prepack=False), torch.device("cpu")))
+        _exercise(decoder, _checked(decoder, cpu_kernels(decoder.dtype, prepack=False), torch.device("cpu")))
     except (ModelError, RuntimeError, TypeError) as error:
         raise ModelError(
             f"{decoder.device} does not compute what the CPU does: {error}. Try --device cpu."
         ) from error
 
 
+def _exercise(decoder: Decoder, kernels: Kernels, *, state: int = 150, budget: int = 160) -> None:
+    """Run the first layers on a tree with nested forks, a one-token leaf, and a cut between two passes."""
+    rng = random.Random(0)
+
+    def tokens(count: int) -> list[int]:
+        return rng.choices(range(decoder.config.vocab), k=count)
+
+    fork = tokens(9)
+    job = Job(tokens(state), TokenTree([tokens(1), tokens(65), fork + tokens(2), fork + tokens(30)]), (0,))
+    config = replace(decoder.config, recurrent=decoder.config.recurrent[:_LAYERS])
+    weights = replace(decoder.weights, layers=decoder.weights.layers[:_LAYERS])
+    Scheduler(Runner(Decoder(config, weights, kernels)), budget).run(job)
+
+
 def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kernels:
     """The decoder's kernels, each of which also runs its reference on `device` and raises if they differ."""
-    # A value that lies near the edge of a step may round either way.
-    tolerance = _TOLERANCE[torch.bfloat16 if decoder.weights.form == "rotated int8" else decoder.dtype]
+    eight_bit = isinstance(decoder.weights.layers[0].mixer.out, Rotated)
+    tolerance = _TOLERANCE[torch.bfloat16 if eight_bit else decoder.dtype]
 
     def compared(name: str) -> Callable[..., Tensor]:
         def run_both(*arguments: Any) -> Tensor:
@@ -88,10 +88,12 @@ def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kern
                 x.to(device, copy=True) if isinstance(x, Tensor) else _moved(x, device) for x in arguments
             ]
             result, expected = getattr(decoder.kernels, name)(*arguments), getattr(reference, name)(*copies)
+            if isinstance(result, Rotated):
+                _require_close(name, *_values(result, expected), tolerance)
             # Operators also write to their arguments, parts of which hold nothing yet.
             for ours, theirs in zip((result, *arguments), (expected, *copies), strict=True):
-                if isinstance(ours, Tensor | Rotated):
-                    _require_close(name, _values(ours).to(device), _values(theirs), tolerance)
+                if isinstance(ours, Tensor):
+                    _require_close(name, ours.to(device), theirs, tolerance)
             return result
 
         return run_both
@@ -104,8 +106,11 @@ def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kern
     return replace(decoder.kernels, **checked)
 
 
-def _values(x: Tensor | Rotated) -> Tensor:
-    return x if isinstance(x, Tensor) else x.codes * x.scales[:, None]
+def _values(ours: Rotated, theirs: Rotated) -> tuple[Tensor, Tensor]:
+    """Neighbouring codes count as the same: a value near the edge of a step may round either way."""
+    steps = (ours.codes.view(torch.int8).int() - theirs.codes.view(torch.int8)).abs()
+    codes = theirs.codes.float()
+    return codes.where(steps <= 1, ours.codes.float()) * ours.scales[:, None], codes * theirs.scales[:, None]
 
 
 def _moved(value: Any, device: torch.device) -> Any:

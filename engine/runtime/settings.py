@@ -10,7 +10,7 @@ from engine.errors import ModelError
 from engine_kernels import cpu
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_QUANTIZED = ("nf4", "int8")
+_QUANTIZED = ("nf4", "int8", "fp8")
 # Large enough for the matmuls to reach their full rate, and no larger: new work waits for a pass to end.
 # Experts need the second figure, as each sees only a few of the rows.
 _TOKEN_BUDGETS = {"cuda": (4096, 4096), "mps": (1024, 2048), "cpu": (1024, 2048)}
@@ -49,11 +49,9 @@ class Settings:
         if dtype not in _DTYPES:
             raise ModelError(f"dtype must be auto, {', '.join(_DTYPES)}; got {dtype!r}")
         if quantize not in (None, *_QUANTIZED):
-            raise ModelError(f"quantize must be {' or '.join(_QUANTIZED)}; got {quantize!r}")
-        if quantize == "int8" and not (
-            place.type == "cuda" or (place.type == "cpu" and torch.backends.mkldnn.is_available())
-        ):
-            raise ModelError("int8 needs CUDA, or a CPU with oneDNN; to save memory here, use nf4")
+            raise ModelError(f"quantize must be one of {', '.join(_QUANTIZED)}; got {quantize!r}")
+        if quantize and (lack := lacks(place, quantize)):
+            raise ModelError(lack)
         if token_budget is not None:
             require_count("token_budget", token_budget)
         budgets = _TOKEN_BUDGETS[place.type] if token_budget is None else (token_budget, token_budget)
@@ -71,6 +69,19 @@ class Settings:
             device_map,
             trust_remote_code,
         )
+
+
+def lacks(device: torch.device, quantize: str) -> str | None:
+    """Why the device cannot run that form, or None if it can."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    has_int8 = capability >= (8, 0) or (device.type == "cpu" and torch.backends.mkldnn.is_available())
+    if quantize == "int8" and not has_int8:
+        need = "a CUDA GPU of compute capability 8.0 or more, or a CPU with oneDNN"
+    elif quantize == "fp8" and capability < (8, 9):
+        need = "a CUDA GPU of compute capability 8.9 or more, such as an L4, an RTX 4090 or an H100"
+    else:
+        return None
+    return f"{quantize} needs {need}; on {device}, use {'int8' if has_int8 else 'nf4 to save memory'}"
 
 
 def require_count(name: str, value: object, least: int = 1) -> None:

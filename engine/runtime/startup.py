@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from engine.errors import ModelError, UnimplementedError
+from engine.errors import UnimplementedError
 from engine.model.checkpoint import Checkpoint, Header, stored_tensors
 from engine.model.config import Config, read_config
 from engine.model.decoder import Decoder
@@ -18,15 +18,14 @@ from engine.runtime.backend import Backend
 from engine.runtime.graphs import Graphs, Recorder
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
-from engine.runtime.selfcheck import check_against_cpu, check_graphs, check_kernels, warm_up
+from engine.runtime.selfcheck import check_against_cpu, check_graphs, check_kernels
 from engine.runtime.settings import Settings
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
-from engine_kernels.rotated import with_rotated
+from engine_kernels.rotated import CODES, with_rotated
 
 log = logging.getLogger("engine")
 
-COMPILE_FROM_HIDDEN = 512  # on the CPU, calling compiled code costs a narrower model more than it saves
 _GIB = 1 << 30
 
 
@@ -49,7 +48,8 @@ def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | No
     if device.type == "mps":
         check_against_cpu(plain)
     budget = settings.moe_token_budget if config.moe else settings.token_budget
-    runner = _tuned(plain, budget) if settings.tune else Runner(plain)
+    tuned = settings.tune and device.type == "cuda"
+    runner = _tuned(plain, budget, settings.quantize) if tuned else Runner(plain)
     cache_bytes = _default_cache_bytes(device) if settings.cache_bytes is None else settings.cache_bytes
     return Scheduler(runner, budget, cache_bytes)
 
@@ -72,10 +72,7 @@ def _plan(source: Source, settings: Settings) -> Config | str:
     reason = "it was asked for"
     if not settings.generic:
         try:
-            config = read_config(source.folder)
-            if config.moe and settings.quantize == "int8":
-                raise ModelError("int8 is not implemented for a mixture of experts; to save memory, use nf4")
-            return config
+            return read_config(source.folder)
         except UnimplementedError as lack:
             reason = str(lack)
     from engine.model.generic_config import load_config
@@ -100,46 +97,32 @@ def _load(
         checkpoint = Checkpoint(stored)
     else:
         checkpoint = Checkpoint.of(tensors)
-    if on_cpu:
-        kernels = cpu_kernels(dtype, prepack=prepack, int8=settings.quantize == "int8")
-    else:
-        kernels = with_rotated(Kernels(), dtype, torch.int8) if settings.quantize == "int8" else Kernels()
+    int8 = settings.quantize == "int8"
+    kernels = cpu_kernels(dtype, prepack=prepack, int8=int8) if on_cpu else Kernels()
+    if settings.quantize in CODES and not (on_cpu and int8):
+        kernels = with_rotated(kernels, dtype, CODES[settings.quantize])
     loader = Loader(checkpoint, config, device, dtype, kernels, settings.quantize, adapter)
     return Decoder(config, loader.load(), kernels)
 
 
-def _tuned(plain: Decoder, token_budget: int) -> Runner:
-    kind, int8 = plain.device.type, plain.weights.form == "rotated int8"
+def _tuned(plain: Decoder, token_budget: int, quantize: str | None) -> Runner:
     try:
-        if kind == "cuda":
-            return _tuned_for_cuda(plain, token_budget, int8)
-        if kind == "cpu" and plain.config.hidden >= COMPILE_FROM_HIDDEN:
-            return _tuned_for_cpu(plain, int8)
+        return _tuned_for_cuda(plain, token_budget, quantize)
     except Exception as error:  # a missing compiler, an unusual chip or shape, a wrong result
         reason = f"{type(error).__name__}: {str(error).strip()[:300]}"
-        log.warning("THE TUNED %s PATH FAILED, so the slower plain one is used. %s", kind.upper(), reason)
+        log.warning("THE TUNED CUDA PATH FAILED, so the slower plain one is used. %s", reason)
     return Runner(plain)
 
 
-def _tuned_for_cpu(plain: Decoder, int8: bool) -> Runner:
-    decoder = Decoder(
-        plain.config, plain.weights, cpu_kernels(plain.dtype, prepack=True, compiled=True, int8=int8)
-    )
-    warm_up(decoder)
-    return Runner(decoder)
-
-
-def _tuned_for_cuda(plain: Decoder, token_budget: int, int8: bool) -> Runner:
+def _tuned_for_cuda(plain: Decoder, token_budget: int, quantize: str | None) -> Runner:
     from engine_kernels import cuda
 
     properties = torch.cuda.get_device_properties(plain.device)
     chip = cuda.Chip(properties.multi_processor_count, hopper=properties.major == 9)
     kernels = cuda.triton_kernels(chip)
-    decoder = Decoder(
-        plain.config,
-        plain.weights,
-        cuda.with_rotated(kernels, plain.dtype, torch.int8, chip) if int8 else kernels,
-    )
+    if quantize in CODES:
+        kernels = cuda.with_rotated(kernels, plain.dtype, CODES[quantize], chip)
+    decoder = Decoder(plain.config, plain.weights, kernels)
     check_kernels(decoder, token_budget, plain.kernels)
     runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))
     check_graphs(runner)

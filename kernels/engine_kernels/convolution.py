@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_kernels.layout import TAIL, Layout
+from engine_kernels.norm import squared_length
 
 L2_EPS = 1e-6
 
 
-def filter_rows(rows: Tensor, history: Tensor, weight: Tensor, unit_heads: int) -> Tensor:
-    y = rows[: history.shape[0]] * weight[0]
+def filter_rows(rows: Tensor, history: Tensor, weight: Tensor, at: Tensor | None = None) -> Tensor:
+    """The convolution at every row that has a history, or only `at` some."""
+    own, history = (rows[: len(history)], history) if at is None else (rows[at], history[at])
+    y = own * weight[0]
     for age in range(TAIL):
         y.addcmul_(rows[history[:, age]], weight[age + 1])
-    y = F.silu(y, inplace=True)
-    unit = y[:, :unit_heads]
-    unit *= unit.square().sum(-1, keepdim=True).add_(L2_EPS).rsqrt_()
-    return y.to(rows.dtype)
+    return y
 
 
 def convolve(
@@ -40,4 +40,7 @@ def convolve(
         if run.target > 0:
             tails[run.target, 0] = x[run.stop - 1]
             tails[run.target, 1:] = rows[layout.history[run.stop - 1, :-1]]
-    return filter_rows(rows, layout.history, weight, unit_heads)
+    y = F.silu(filter_rows(rows, layout.history, weight), inplace=True)
+    unit = y[:, :unit_heads]
+    unit *= squared_length(unit).add_(L2_EPS).rsqrt_()
+    return y.to(x.dtype)

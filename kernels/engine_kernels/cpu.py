@@ -1,19 +1,18 @@
-"""Fast CPU operators: oneDNN matmuls and compiled glue."""
+"""Fast CPU operators: matmuls and the convolution through oneDNN."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from engine_kernels import Kernels, attention, convolution, cpu_attention, experts, matmul, norm, rope
+from engine_kernels import Kernels, attention, convolution, cpu_attention, delta, experts, matmul
 from engine_kernels.compact import Compact, Matrix, expand, parts_of
 from engine_kernels.cpu_int8 import with_int8
-from engine_kernels.layout import Layout
+from engine_kernels.layout import TAIL, Layout
 
 _TYPICAL_ROWS = 512
 _WIDENED_ROWS = 512
-_FEW_ROWS = 8  # not worth a compiled call, and a single row would compile a special case
 
 
 def has_native_bf16() -> bool:
@@ -21,29 +20,28 @@ def has_native_bf16() -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def cpu_kernels(dtype: torch.dtype, *, prepack: bool, compiled: bool = False, int8: bool = False) -> Kernels:
-    """prepack: reorder the weights for oneDNN at load. compiled: fuse the glue, with a C++ compiler."""
+def cpu_kernels(dtype: torch.dtype, *, prepack: bool, int8: bool = False) -> Kernels:
+    """prepack: reorder the weights for oneDNN at load."""
     # Without hardware for it, a half-precision matmul is many times slower than one in fp32.
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16())
-    fuse = _compile if compiled else lambda function: function
     reordered = native and prepack and _onednn_supports(dtype)
-    linear = partial(_linear, dtype=dtype if native else torch.float32)
-    activate = fuse(matmul.activate)
+    wide = dtype if native else torch.float32
+    linear = partial(_linear, dtype=wide)
     kernels = Kernels(
-        name="compiled cpu" if compiled else "cpu",
+        name="cpu",
         pack=_reorder if reordered else _keep_narrow,
         stack=lambda matrices, count: list(matrices),
         linear=linear,
         add_linear=lambda residual, *layer: residual.add_(linear(*layer)),
-        swiglu=lambda *layer: activate(linear(*layer)),
+        swiglu=lambda *layer: matmul.activate(linear(*layer)),
         add_experts=partial(experts.add_experts, linear=linear),
-        normalize=fuse(norm.normalize),
-        gated_norm=fuse(norm.gated_norm),
-        rotate=fuse(rope.rotate),
         attend=cpu_attention.attend if native else _widening_attend,
-        convolve=partial(convolution.convolve, filter_rows=fuse(convolution.filter_rows)),
+        convolve=partial(convolution.convolve, filter_rows=_filter_rows),
+        delta_rule=partial(
+            delta.delta_rule, dtype=wide, together=4 * torch.get_num_threads(), invert=_invert
+        ),
     )
-    return with_int8(kernels, dtype, dtype if native else torch.float32, fuse) if int8 else kernels
+    return with_int8(kernels, dtype, wide) if int8 else kernels
 
 
 def _onednn_supports(dtype: torch.dtype) -> bool:
@@ -86,6 +84,18 @@ def _widening_attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, l
     return attention.attend(q.float(), kv.float(), past.float(), gate, layout).to(q.dtype)
 
 
-def _compile(function: Callable) -> Callable:
-    fused = torch.compile(function)
-    return lambda x, *more: (function if len(x) < _FEW_ROWS else fused)(x, *more)
+def _filter_rows(rows: Tensor, history: Tensor, weight: Tensor) -> Tensor:
+    """One depthwise convolution as if there were no forks, then the few rows after a fork again."""
+    count, channels = len(history), weight[0].numel()
+    image = rows[:count].float().view(1, 1, count, channels).permute(0, 3, 1, 2)
+    taps = weight.flip(0).view(-1, channels).T.contiguous()[:, None, None]
+    y = F.conv2d(image, taps, padding=(0, TAIL), groups=channels).permute(0, 2, 3, 1)[0, 0, :count]
+    y = y.contiguous().unflatten(1, weight.shape[1:])
+    in_line = torch.arange(count)[:, None] - torch.arange(1, TAIL + 1)
+    forked = ((history != in_line) | (history < 0)).any(1).nonzero()[:, 0]
+    y[forked] = convolution.filter_rows(rows, history, weight, forked)
+    return y
+
+
+def _invert(a: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(a, torch.eye(a.shape[-1]), upper=False, unitriangular=True)

@@ -1,24 +1,23 @@
 """Int8 matmuls on the CPU, through oneDNN."""
 
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from engine_kernels import Kernels, rotated
+from engine_kernels import Kernels, matmul, rotated
 from engine_kernels.rotated import Rotated
 
 _TYPICAL_ROWS = 512
 
 
-def with_int8(
-    kernels: Kernels, dtype: torch.dtype, turn_in: torch.dtype, fuse: Callable[..., Callable]
-) -> Kernels:
-    steps = {name: fuse(getattr(rotated, name)) for name in ("quantize", "normalize", "activate")}
+def with_int8(kernels: Kernels, dtype: torch.dtype, wide: torch.dtype) -> Kernels:
+    """wide: `dtype` if the CPU multiplies it natively, or else fp32."""
+    multiply = partial(_multiply, dtype=wide)
     return rotated.with_rotated(
-        kernels, dtype, torch.int8, turn_in=turn_in, pack=_pack, multiply=_multiply, **steps
-    )
+        kernels, dtype, torch.int8, turn_in=wide, pack=_pack, multiply=multiply,
+        gated=lambda x, weight, _: matmul.activate(multiply(x, weight, wide)),
+    )  # fmt: skip
 
 
 def _pack(weight: Tensor, code: torch.dtype) -> Rotated:
@@ -32,13 +31,14 @@ def _pack(weight: Tensor, code: torch.dtype) -> Rotated:
     )
 
 
-def _multiply(x: Rotated, weight: Rotated, out: Tensor | torch.dtype) -> Tensor:
+def _multiply(
+    x: Rotated, weight: Rotated, out: Tensor | torch.dtype, dtype: torch.dtype = torch.float32
+) -> Tensor:
     unsigned, zero = x.codes.view(torch.uint8) ^ 128, 128
     layer = weight.codes, weight.scales, _zero_points(len(weight.scales)), None
-    product = torch.ops.onednn.qlinear_pointwise(
-        unsigned, 1.0, zero, *layer, 1.0, 0, torch.float32, "none", [], ""
-    )
-    return rotated.deliver(product, x.scales, out)
+    dtype = torch.float32 if isinstance(out, Tensor) else dtype
+    product = torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, zero, *layer, 1.0, 0, dtype, "none", [], "")
+    return rotated.deliver(product, x.scales.to(dtype), out)
 
 
 @cache

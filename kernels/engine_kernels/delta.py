@@ -5,8 +5,10 @@ Per token, with state S [V, K]:  S <- decay * S;  S <- S + beta * (v - S k) k'; 
 Within a chunk, let G be the decay accumulated since its start and D[i, j] = G[i] / G[j] for j <= i.
 The rows U that the chunk writes solve (I + A) U = beta * (V - G * K S'), where A is the part of
 beta * K K' * D below the diagonal. That inverse and Q K' * D do not depend on the state, so they are
-found for all chunks at once; only the short scan that applies them follows the tree.
+found for many chunks at once; only the short scan that applies them follows the tree.
 """
+
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -15,55 +17,7 @@ from torch import Tensor
 from engine_kernels.layout import Layout
 
 _CHUNK = 32
-
-
-def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, gates: Tensor, decay: Tensor, states: Tensor, layout: Layout
-) -> Tensor:
-    """The rule's output [T, H, V].
-
-    q, k: [T, Hk, K], of unit length; v: [T, H, V]. A key head serves consecutive value heads.
-    gates: [T, 2, H], the projections b and a
-    decay: fp32 [2, H], rate and bias: the log decay is -rate * softplus(a + bias), and beta is sigmoid(b)
-    states: fp32 [slots, H, V, K]; read and written as the layout says
-    """
-    runs = [run for run in layout.runs if not run.past]
-    spans = [(at, run.stop) for run in runs for at in range(run.start, run.stop, _CHUNK)]
-    starts, stops = torch.tensor(spans, device=q.device).T[..., None]
-    rows = starts + torch.arange(_CHUNK, device=q.device)
-    rows = rows.minimum(stops - 1)  # a short chunk repeats its last row, which no real row can see
-
-    def chunked(x: Tensor) -> Tensor:
-        return x.index_select(0, rows.flatten()).float().unflatten(0, rows.shape).transpose(1, 2)
-
-    group = v.shape[1] // k.shape[1]
-    qs, ks = (chunked(x).repeat_interleave(group, dim=1) for x in (q, k))  # [chunks, H, _CHUNK, K]
-    beta = chunked(gates[:, 0]).sigmoid()
-    log_g = (-decay[0, :, None] * F.softplus(chunked(gates[:, 1]) + decay[1, :, None])).cumsum(-1)
-    d = (log_g[..., :, None] - log_g[..., None, :]).tril_().exp_().tril_()
-    solve = _invert_unit_lower((ks @ ks.mT).mul_(d).mul_(beta[..., None])).mul_(beta[..., None, :])
-    scores = (qs @ ks.mT).mul_(d)
-    chunks = zip(qs, ks, log_g.exp()[..., None], d, solve, scores, strict=True)
-
-    out = v.new_zeros(v.shape)
-    scale = q.shape[2] ** -0.5
-    scratch: dict[int, Tensor] = {}
-    for run in runs:
-        state = scratch[run.source] if run.source < 0 else states[run.source]
-        for start in range(run.start, run.stop, _CHUNK):
-            n = min(_CHUNK, run.stop - start)
-            qc, kc, g, dc, solve_c, scores_c = (x[:, :n] for x in next(chunks))
-            values = v[start : start + n].transpose(0, 1)
-            u = solve_c[..., :n] @ torch.addcmul(values, kc @ state.mT, g, value=-1)
-            mixed = (qc @ state.mT).mul_(g).baddbmm_(scores_c[..., :n], u, beta=scale, alpha=scale)
-            out[start : start + n] = mixed.transpose(0, 1)
-            if run.target or start + n < run.stop:
-                state = (state * g[:, -1:]).baddbmm_(u.mul_(dc[:, -1, :n, None]).mT, kc)
-        if run.target < 0:
-            scratch[run.target] = state
-        elif run.target > 0:
-            states[run.target] = state
-    return out
+_LEAST_LOG = -30  # of a decay; anything less would breed denormal numbers, which some chips handle slowly
 
 
 def _invert_unit_lower(a: Tensor) -> Tensor:
@@ -80,3 +34,71 @@ def _invert_unit_lower(a: Tensor) -> Tensor:
         inverse -= inverse @ (a * (differ // size == 1)) @ inverse
         size *= 2
     return inverse
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, gates: Tensor, decay: Tensor, states: Tensor, layout: Layout, *,
+    dtype: torch.dtype = torch.float32, together: int = 64,
+    invert: Callable[[Tensor], Tensor] = _invert_unit_lower,
+) -> Tensor:  # fmt: skip
+    """The rule's output [T, H, V].
+
+    q, k: [T, Hk, K], of unit length; v: [T, H, V]. A key head serves consecutive value heads.
+    gates: [T, 2, H], the projections b and a
+    decay: fp32 [2, H], rate and bias: the log decay is -rate * softplus(a + bias), and beta is sigmoid(b)
+    states: fp32 [slots, H, V, K]; read and written as the layout says
+    dtype: of the matmuls' operands. together: how many chunks are prepared at once.
+    """
+    runs = [run for run in layout.runs if not run.past]
+    spans = [(at, run.stop) for run in runs for at in range(run.start, run.stop, _CHUNK)]
+    b, a = gates.float().unbind(1)
+    steps = torch.stack([b.sigmoid(), -decay[0] * F.softplus(a + decay[1])], dim=2)
+    chunks = (
+        chunk
+        for some in torch.tensor(spans, device=q.device).split(together)
+        for chunk in _prepare(q, k, v, steps, some, dtype, invert)
+    )
+
+    out = v.new_zeros(v.shape)
+    scale = q.shape[2] ** -0.5
+    scratch: dict[int, Tensor] = {}
+    for run in runs:
+        state = scratch[run.source] if run.source < 0 else states[run.source]
+        for start in range(run.start, run.stop, _CHUNK):
+            n = min(_CHUNK, run.stop - start)
+            q_g, k_g, values, solve, scores, k_d, g = next(chunks)
+            before = state.to(dtype).mT
+            u = solve.bmm(values.baddbmm_(k_g, before, alpha=-1))
+            mixed = q_g.bmm(before).baddbmm_(scores, u, beta=scale, alpha=scale)
+            out[start : start + n] = mixed[:, :n].transpose(0, 1)
+            if run.target or start + n < run.stop:
+                state = u.mT.bmm(k_d).float().addcmul_(state, g)
+        if run.target < 0:
+            scratch[run.target] = state
+        elif run.target > 0:
+            states[run.target] = state
+    return out
+
+
+def _prepare(
+    q: Tensor, k: Tensor, v: Tensor, steps: Tensor, spans: Tensor, dtype: torch.dtype,
+    invert: Callable[[Tensor], Tensor],
+) -> Iterator[tuple[Tensor, ...]]:  # fmt: skip
+    """For each chunk, all that does not depend on the state. steps: [T, H, 2], beta and the log decay."""
+    starts, stops = spans.T[..., None]
+    rows = starts + torch.arange(_CHUNK, device=q.device)
+    real, rows = rows < stops, rows.minimum(stops - 1)  # a short chunk repeats its last row, to no effect
+
+    def chunked(x: Tensor) -> Tensor:
+        """[chunks, H, _CHUNK, D], with a copy of a key head for each value head."""
+        heads = x.index_select(0, rows.flatten()).unflatten(0, rows.shape).transpose(1, 2)[:, :, None]
+        return heads.expand(-1, -1, v.shape[1] // x.shape[1], -1, -1).flatten(1, 2).contiguous()
+
+    qs, ks, vs = (chunked(x).to(dtype) for x in (q, k, v))
+    beta, log_decay = (chunked(steps) * real[:, None, :, None]).unbind(-1)
+    log_g = log_decay.cumsum(-1)
+    d = (log_g[..., :, None] - log_g[..., None, :]).clamp_(_LEAST_LOG, 0).exp_().tril_()
+    solve = invert((ks @ ks.mT).float().mul_(d).mul_(beta[..., None])).mul_(beta[..., None, :]).to(dtype)
+    g, d = log_g.clamp(min=_LEAST_LOG).exp_()[..., None], d.to(dtype)
+    scores, k_d = (qs @ ks.mT).mul_(d), ks * d[:, :, -1, :, None]
+    return zip(qs.mul_(g.to(dtype)), ks.mul_(g.to(dtype)), vs, solve, scores, k_d, g[:, :, -1:], strict=True)

@@ -15,12 +15,13 @@ def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: floa
     kv: [T, 2 * Hkv, D], keys first
     """
     kv_heads, half = kv.shape[1] // 2, cos.shape[1]
-    x = qkv[:, :-kv_heads].float()
+    x = qkv[:, :-kv_heads].to(torch.float32, copy=True)
     if norm is not None:
         x = rms_norm(x, norm, eps)
-    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-    cos, sin = cos[:, None], sin[:, None]
-    x = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
+    low, high, cos, sin = x[..., :half], x[..., half : 2 * half], cos[:, None], sin[:, None]
+    carried = low * sin
+    low.mul_(cos).addcmul_(high, sin, value=-1)
+    high.mul_(cos).add_(carried)
     kv[:, :kv_heads] = x[:, -kv_heads:]
     kv[:, kv_heads:] = qkv[:, -kv_heads:]
-    return x[:, :-kv_heads]
+    return x[:, :-kv_heads].to(qkv.dtype)

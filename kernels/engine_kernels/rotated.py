@@ -1,13 +1,15 @@
 """Matmuls in int8 or fp8, with a scale for each row of both operands.
 
-A few huge activations would leave no bits for the rest, so both operands are first turned, in blocks of
-columns, by the same Hadamard matrix. That spreads the outliers and leaves the product unchanged.
+In int8 a few huge activations would leave no bits for the rest, so both operands are first turned, in blocks
+of columns, by the same Hadamard matrix. That spreads the outliers and leaves the product unchanged. In fp8
+each value has its own exponent, and spreading an outlier would only spread its error, so nothing is turned.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +29,15 @@ class Rotated:
 
     @property
     def form(self) -> str:
-        return "rotated fp8" if self.codes.is_floating_point() else "rotated int8"
+        """Unlike those of checkpoints stored in 8 bits, whose matmuls give other results."""
+        return "rowwise fp8" if self.codes.is_floating_point() else "rotated int8"
+
+
+@dataclass(frozen=True)
+class Wide:
+    """Marks a matrix that is not to be rounded to 8 bits, or the weight of the norm before one."""
+
+    weight: Tensor
 
 
 @cache
@@ -50,9 +60,9 @@ def encode(values: Tensor, code: torch.dtype) -> Tensor:
 
 def quantize(x: Tensor, hadamard: Tensor, code: torch.dtype) -> tuple[Tensor, Tensor]:
     """The codes and scales of x [T, width]."""
-    turned = turn(x, hadamard)
-    scales = turned.abs().amax(1).div(LARGEST[code]).clamp(min=TINY)
-    return encode(turned / scales[:, None], code), scales
+    turned = x.float() if code.is_floating_point else turn(x, hadamard)
+    scales = (turned.abs().amax(1) * (1 / LARGEST[code])).clamp(min=TINY)
+    return encode(turned * scales.reciprocal()[:, None], code), scales
 
 
 def normalize(
@@ -61,16 +71,14 @@ def normalize(
     return quantize(norm.rms_norm(residual, weight, eps), hadamard, code)
 
 
-def activate(gate_up: Tensor, hadamard: Tensor, code: torch.dtype) -> tuple[Tensor, Tensor]:
-    return quantize(matmul.activate(gate_up.float()), hadamard, code)
-
-
 def pack(weight: Tensor, code: torch.dtype, *, paired: bool = False) -> Rotated:
     """paired: keep the sum of each even column and the next within int8 too."""
     hadamard = rotation(weight.shape[1], weight.device, torch.float32)
-    packed = Rotated(torch.empty_like(weight, dtype=code), hadamard.new_empty(len(weight)))
+    packed = Rotated(weight.new_empty(weight.shape, dtype=code), hadamard.new_empty(len(weight)))
     for rows in (slice(at, at + _PACKED_ROWS) for at in range(0, len(weight), _PACKED_ROWS)):
-        turned = turn(weight[rows], hadamard) / len(hadamard)  # undoes the growth of both operands
+        turned = weight[rows].float()
+        if not code.is_floating_point:
+            turned = turn(turned, hadamard) / len(hadamard)  # undoes the growth of both operands
         largest = turned.abs().amax(1)
         if paired:
             largest = largest.maximum(turned.unflatten(1, (-1, 2)).sum(2).abs().amax(1))
@@ -90,6 +98,11 @@ def deliver(product: Tensor, scales: Tensor, out: Tensor | torch.dtype) -> Tenso
     return product.mul_(scales[:, None]).to(out)
 
 
+def gated(x: Rotated, weight: Rotated, dtype: torch.dtype) -> Tensor:
+    """A matmul and SwiGLU."""
+    return matmul.activate(multiply(x, weight, dtype))
+
+
 def with_rotated(
     kernels: Kernels,
     dtype: torch.dtype,
@@ -99,36 +112,37 @@ def with_rotated(
     pack: Callable[[Tensor, torch.dtype], Rotated] = pack,
     quantize: Callable[..., tuple[Tensor, Tensor]] = quantize,
     normalize: Callable[..., tuple[Tensor, Tensor]] = normalize,
-    activate: Callable[..., tuple[Tensor, Tensor]] = activate,
     multiply: Callable[..., Tensor] = multiply,
+    gated: Callable[[Rotated, Rotated, torch.dtype], Tensor] = gated,
 ) -> Kernels:
-    """The kernels with their linear layers replaced. The norm and the activation hand on `Rotated` rows."""
+    """The kernels, with linear layers for `Rotated` weights. The step before one hands on `Rotated` rows."""
 
-    def hadamard(x: Tensor, halved: bool = False) -> Tensor:
-        return rotation(x.shape[1] // (1 + halved), x.device, turn_in)
+    def hadamard(x: Tensor) -> Tensor:
+        return rotation(x.shape[1], x.device, turn_in)
+
+    def rounded(x: Rotated | Tensor) -> Rotated:
+        return Rotated(*quantize(x, hadamard(x), code)) if isinstance(x, Tensor) else x
+
+    def pack_matrix(weight: Tensor | Wide, _: torch.dtype) -> Any:
+        return kernels.pack(weight.weight, dtype) if isinstance(weight, Wide) else pack(weight, code)
+
+    def norm_rows(residual: Tensor, weight: Tensor | Wide, eps: float, _: torch.dtype) -> Rotated | Tensor:
+        if isinstance(weight, Wide):
+            return kernels.normalize(residual, weight.weight, eps, dtype)
+        return Rotated(*normalize(residual, weight, eps, hadamard(residual), code))
 
     def linear(x: Rotated, weight: Rotated, bias: Tensor | None = None) -> Tensor:
         out = multiply(x, weight, dtype)
         return out if bias is None else out.add_(bias)
 
-    def add_linear(
-        residual: Tensor, x: Rotated | Tensor, weight: Rotated, bias: Tensor | None = None
-    ) -> Tensor:
-        rows = Rotated(*quantize(x, hadamard(x), code)) if isinstance(x, Tensor) else x
-        return multiply(rows, weight, residual if bias is None else residual.add_(bias))
+    def add_linear(residual: Tensor, x: Rotated | Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(weight, Rotated):
+            return kernels.add_linear(residual, x, weight, bias)
+        return multiply(rounded(x), weight, residual if bias is None else residual.add_(bias))
 
-    def swiglu(x: Rotated, weight: Rotated) -> Rotated:
-        gate_up = linear(x, weight)
-        return Rotated(*activate(gate_up, hadamard(gate_up, halved=True), code))
-
-    def norm_rows(residual: Tensor, weight: Tensor, eps: float, _: torch.dtype) -> Rotated:
-        return Rotated(*normalize(residual, weight, eps, hadamard(residual), code))
+    def swiglu(x: Rotated | Tensor, weight: Any) -> Rotated | Tensor:
+        return kernels.swiglu(x, weight) if isinstance(x, Tensor) else rounded(gated(x, weight, dtype))
 
     return replace(
-        kernels,
-        pack=lambda weight, _: pack(weight, code),
-        normalize=norm_rows,
-        linear=linear,
-        add_linear=add_linear,
-        swiglu=swiglu,
+        kernels, pack=pack_matrix, normalize=norm_rows, linear=linear, add_linear=add_linear, swiglu=swiglu
     )

@@ -35,3 +35,13 @@ def dot(a: Block, b: Block, total: Block = None) -> Block:
 @triton.jit
 def silu(x: Block) -> Block:
     return x * tl.sigmoid(x)
+
+
+@triton.jit
+def banded(
+    tile: Scalar, down: Scalar, across: Scalar, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[Scalar, Scalar]:
+    """A tile's corner. Tiles go down a band of 16 and then across, so those in flight share inputs in L2."""
+    top, place = tile // (16 * across) * 16, tile % (16 * across)
+    height = tl.minimum(down - top, 16)
+    return (top + place % height) * HEIGHT, place // height * COLUMNS

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine_kernels.compact import Matrix
-from engine_kernels.cuda.common import Chip, Pointer, Scalar, silu
+from engine_kernels.cuda.common import Chip, Pointer, Scalar, banded, silu
 from engine_kernels.cuda.compact import expand
 
 _TILE, _DEPTH = 128, 64
@@ -52,10 +52,7 @@ def _swiglu(
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, TILE), tl.cdiv(WIDTH, TILE)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        # Tiles go down a band of 16 and then across, so that those in flight share their inputs in L2.
-        top, place = tile // (16 * across) * 16, tile % (16 * across)
-        height = tl.minimum(down - top, 16)
-        row, column = (top + place % height) * TILE, place // height * TILE
+        row, column = banded(tile, down, across, TILE, TILE)
         total = tl.zeros([TILE, 2 * TILE], tl.float32)
         for k in range(0, K, DEPTH):
             total = tl.dot(x.load([row, k]), weight.load([0, column, k]).reshape(2 * TILE, DEPTH).T, total)
