@@ -1,12 +1,13 @@
 """forkscore serve: answer requests over HTTP."""
 
 import sys
+import threading
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-from engine.cli import options
+from engine.cli import cluster, options
 from engine.defaults import MAX_QUEUE
 from engine.errors import SettingError
 from engine.server.limits import DEEPEST, MIB, Limits
@@ -52,6 +53,8 @@ def serve(
     keep_state: Annotated[
         bool, Option("--keep-state", help="Store states and questions in the receipts too.")
     ] = False,
+    ray: cluster.Ray = None,
+    replicas: cluster.Replicas = None,
     model: options.Model = None,
     tune: options.Tune = True,
     *,
@@ -63,26 +66,40 @@ def serve(
     from engine.harness.spec import local_model
     from engine.server.access import Access, read_keys
     from engine.server.app import create_app
-    from engine.server.network import bind, frozen_heap, http_server, url_of
+    from engine.server.network import bind, frozen_heap, http_server, resolve, url_at, url_of
 
     access = Access(read_keys(api_keys_file), tuple(allow_host or ()))
     if no_auth and access.keys:
         raise SettingError("--no-auth contradicts the API keys that are set; drop one or the other")
     if keep_state and receipts is None:
         raise SettingError("--keep-state needs --receipts")
-    source = local_model(model, "serve")
+    cluster.check(ray, replicas)
+    load: dict[str, Any] = loading.given() | {
+        "model": local_model(model, "serve"),
+        "tune": tune,
+        "cache_bytes": None if cache_mib is None else cache_mib * MIB,
+        "max_queue": max_queue,
+        "max_request_tokens": max_request_tokens,
+    }
     writer = None if receipts is None else Receipts(receipts, keep_state=keep_state)
     limits = Limits(max_body_mib, max_depth, max_questions, max_request_tokens)
+    loopback_only = not (access.keys or no_auth)
+    if ray is not None:
+        from engine.server.ray.app import application, running
+
+        if not port:
+            raise SettingError("--ray needs a fixed --port")
+        _, (address, *_) = resolve(host, port, loopback_only=loopback_only)
+        with (
+            cluster.on_cluster(ray, replicas, load) as (share, load),
+            running(application(load, share, access, limits, writer), address, port),
+        ):
+            print(f"Serving {load['model']} at {url_at(address, port)} on the head node", file=sys.stderr)
+            threading.Event().wait()  # for a signal
+        return
     with (
-        bind(host, port, loopback_only=not (access.keys or no_auth)) as listener,
-        Engine.load(
-            source,
-            **loading.given(),
-            tune=tune,
-            cache_bytes=None if cache_mib is None else cache_mib * MIB,
-            max_queue=max_queue,
-            max_request_tokens=max_request_tokens,
-        ) as engine,
+        bind(host, port, loopback_only=loopback_only) as listener,
+        Engine.load(**load) as engine,
         frozen_heap(),
     ):
         engine.prompter  # noqa: B018  a model with no tokenizer must fail now, not on every request

@@ -2,7 +2,7 @@
 
 import asyncio
 import datetime
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,7 +15,6 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine.core import Engine
 from engine.errors import UnavailableError
 from engine.harness.receipts import Receipts
 from engine.prompt.cancel import off_loop
@@ -27,7 +26,7 @@ from engine.server.limits import Limits
 from engine.server.metrics import Metrics
 from engine.server.openapi import describe_requests
 from engine.server.recording import recording
-from engine.server.routes import MODEL_ROUTES, ModelRoute
+from engine.server.routes import MODEL_ROUTES, ModelRoute, Served
 
 T = TypeVar("T")
 
@@ -51,16 +50,20 @@ class Health(BaseModel):
 
 
 def create_app(
-    engine: Engine,
+    engine: Served,
     access: Access | None = None,
     limits: Limits | None = None,
     receipts: Receipts | None = None,
+    routes: Mapping[str, ModelRoute] = MODEL_ROUTES,
 ) -> FastAPI:
-    """An ASGI app that answers with `engine`, which stays the caller's to close."""
+    """An ASGI app that answers with `engine`, which stays the caller's to close.
+
+    The default `routes` need it to be an `Engine`.
+    """
     access, bodies, metrics = (
         access or Access(),
         BodyReader(limits or Limits()),
-        Metrics(engine, MODEL_ROUTES),
+        Metrics(engine, routes),
     )
     app = FastAPIOffline(
         title="forkscore",
@@ -78,7 +81,7 @@ def create_app(
         release_date=datetime.date.today(),
     )
 
-    for path, route in MODEL_ROUTES.items():
+    for path, route in routes.items():
         endpoint = _endpoint(route, engine, bodies, receipts if route.decides else None)
         app.post(path, summary=route.summary, response_model=route.reply)(endpoint)
 
@@ -111,7 +114,7 @@ def create_app(
 
 
 def _endpoint(
-    route: ModelRoute, engine: Engine, bodies: BodyReader, receipts: Receipts | None
+    route: ModelRoute, engine: Served, bodies: BodyReader, receipts: Receipts | None
 ) -> Callable[[Request], Coroutine[Any, Any, Response]]:
     async def answer(http: Request) -> Response:
         async with (

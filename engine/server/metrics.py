@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from engine.core import Engine
+from engine.server.routes import Served
 
 # From a short request on a GPU to a long one on a CPU.
 _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -15,7 +15,7 @@ _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30,
 class Metrics(Collector):
     """With a registry of its own, so that two apps can share a process."""
 
-    def __init__(self, engine: Engine, routes: Collection[str]) -> None:
+    def __init__(self, engine: Served, routes: Collection[str]) -> None:
         self._engine, self._routes = engine, routes
         self._registry = CollectorRegistry()
         self._registry.register(self)

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -14,21 +15,26 @@ from engine.errors import SettingError
 from engine.server.access import KEYS_VARIABLE
 
 
-def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
-    """Claim the address without listening, so that a bad one fails before a model has loaded."""
+def resolve(host: str, port: int, *, loopback_only: bool) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
     try:
-        # asyncio turns off Nagle's algorithm, worth 40 ms a reply, only if the socket names its protocol.
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise SettingError(f"--host {host!r} is not an address or a known name") from error
     # IPv4 first: a name such as localhost has both kinds, and every client can reach that one.
-    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
         raise SettingError(
             f"other machines could reach --host {host}: set {KEYS_VARIABLE} or --api-keys-file, "
             "or pass --no-auth to let anyone in"
         )
-    listener = socket.socket(family, kind, protocol)
+    return family, address
+
+
+def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
+    """Claim the address without listening, so that a bad one fails before a model has loaded."""
+    family, address = resolve(host, port, loopback_only=loopback_only)
+    # asyncio turns off Nagle's algorithm, worth 40 ms a reply, only if the socket names its protocol.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     # On Windows this option would let another process take the port.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
     try:
@@ -40,8 +46,11 @@ def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+    return url_at(*listener.getsockname()[:2])
+
+
+def url_at(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:

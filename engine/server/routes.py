@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
@@ -12,12 +12,24 @@ from engine.server import openai
 from engine.server.completions import complete, complete_chat
 
 
+class Served(Protocol):
+    """What the app asks of an engine, apart from the answers."""
+
+    name: str
+
+    @property
+    def unavailable(self) -> str | None: ...
+
+    def stats(self) -> dict[str, int]: ...
+
+
 @dataclass(frozen=True)
 class ModelRoute:
     summary: str
     request: type[BaseModel]
     reply: type[BaseModel]
     answer: Callable[..., Coroutine[Any, Any, Any]]  # from (engine, request, scope=) to a `reply`
+    prefix: Callable[[Any], object]  # the part of a request that a cache may hold, as JSON
     example: dict[str, Any]
     decides: bool = False  # and so leaves a receipt
 
@@ -32,6 +44,7 @@ MODEL_ROUTES = {
         Request,
         Response,
         _system_one,
+        lambda request: request.state,
         {
             "state": {"ticket": "I was charged twice for March."},
             "questions": {
@@ -47,6 +60,7 @@ MODEL_ROUTES = {
         openai.CompletionRequest,
         openai.Completion,
         complete,
+        lambda request: request.prompt,
         {"prompt": "Is ice cold?\nA. yes\nB. no\nAnswer:", "max_tokens": 1, "logprobs": 5},
     ),
     "/v1/chat/completions": ModelRoute(
@@ -54,6 +68,7 @@ MODEL_ROUTES = {
         openai.ChatRequest,
         openai.ChatCompletion,
         complete_chat,
+        lambda request: [(message.role, message.content) for message in request.messages],
         {
             "messages": [{"role": "user", "content": "Is ice cold? Reply yes or no."}],
             "max_tokens": 1,

@@ -1,0 +1,1 @@
+"""The HTTP app on Ray Serve: one front that holds the guards, and replicas that hold the model."""

@@ -1,0 +1,78 @@
+"""Which replica should take a request, judging by the text that each has seen."""
+
+import json
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Mapping
+from typing import Generic, TypeVar
+
+import numpy as np
+
+MAX_TRAIL_BYTES = 2**20
+MAX_KEPT_BYTES = 64 * 2**20
+MAX_TRAILS = 16_384
+MARGIN_BYTES = 16  # strangers can open with a few of the same words
+SLACK_REQUESTS = 8
+
+Replica = TypeVar("Replica", bound=Hashable)
+
+
+def trail_of(scope: str, state: object) -> bytes:
+    """Text that only grows at its end when the state does. Scopes share no cache, so they share no text."""
+    return (scope + json.dumps(state).rstrip('"]}'))[:MAX_TRAIL_BYTES].encode()
+
+
+class Affinity(Generic[Replica]):
+    """A request follows the one that it continues. Any other goes where the load is least.
+
+    It continues an earlier request if it starts with all of it, or shares clearly more with it than with
+    any other. What it shares equally with several is a system prompt, which every replica can cache.
+    """
+
+    def __init__(self) -> None:
+        self._homes: OrderedDict[bytes, Replica] = OrderedDict()  # by trail, oldest first
+        self._sorted: list[bytes] = []
+        self._counts: Counter[Replica] = Counter()
+        self._bytes = 0
+
+    def place(self, trail: bytes, loads: Mapping[Replica, int]) -> Replica:
+        """`loads` holds every live replica's requests in flight."""
+        replica = min(loads, key=lambda each: (loads[each], self._counts[each]))
+        if (earlier := self._continued(trail)) is not None:
+            home = self._homes[earlier]
+            if home in loads and loads[home] < 2 * loads[replica] + SLACK_REQUESTS:
+                replica = home
+            if trail.startswith(earlier):
+                self._forget(earlier)
+        self.remember(trail, replica)
+        return replica
+
+    def remember(self, trail: bytes, replica: Replica) -> None:
+        if trail in self._homes:
+            self._forget(trail)
+        self._homes[trail] = replica
+        insort(self._sorted, trail)
+        self._counts[replica] += 1
+        self._bytes += len(trail)
+        while len(self._homes) > MAX_TRAILS or self._bytes > MAX_KEPT_BYTES:
+            self._forget(next(iter(self._homes)))
+
+    def _continued(self, trail: bytes) -> bytes | None:
+        at = bisect_left(self._sorted, trail)  # the longest matches lie next to it
+        near = [(_shared_bytes(trail, other), other) for other in self._sorted[max(at - 2, 0) : at + 2]]
+        near.sort(key=lambda match: (-match[0], len(match[1])))
+        if not near:
+            return None
+        (longest, best), second = near[0], near[1][0] if len(near) > 1 else 0
+        return best if longest == len(best) or longest - second >= MARGIN_BYTES else None
+
+    def _forget(self, trail: bytes) -> None:
+        self._counts -= Counter([self._homes.pop(trail)])
+        del self._sorted[bisect_left(self._sorted, trail)]
+        self._bytes -= len(trail)
+
+
+def _shared_bytes(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    differs = np.frombuffer(a, np.uint8, size) != np.frombuffer(b, np.uint8, size)
+    return int(differs.argmax()) if differs.any() else size

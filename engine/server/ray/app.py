@@ -1,0 +1,127 @@
+"""The Serve application, for the command line and for `serve deploy`."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from fastapi import FastAPI
+from pydantic import BaseModel, ConfigDict, Field
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from engine.cluster import Share
+from engine.errors import EngineError, SettingError
+from engine.harness import journal
+from engine.harness.receipts import Receipts
+from engine.server.access import KEYS_VARIABLE, Access, read_keys
+from engine.server.app import create_app
+from engine.server.limits import DEEPEST, Limits
+from engine.server.ray.fleet import REPORT_SECONDS, Fleet, Model, stay_on_loopback
+
+NAME = "forkscore"
+
+# Ray holds nothing back: an engine batches what it is given, and its own queue refuses the excess.
+_ONGOING = 100_000
+_LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
+_ROUTER: dict[str, Any] = {"request_router_class": "engine.server.ray.router.ConversationRouter"}
+_COMMON: dict[str, Any] = {
+    "max_ongoing_requests": _ONGOING,
+    "max_constructor_retry_count": 1,
+    "logging_config": _LOGGING,
+}
+
+
+@serve.ingress()
+class Front:
+    async def __init__(  # type: ignore[misc]
+        self, replicas: DeploymentHandle, access: Access, limits: Limits, receipts: Receipts | None
+    ) -> None:
+        stay_on_loopback()
+        if receipts:
+            journal.create(receipts.path)  # it was checked on another machine
+        fleet = Fleet(replicas)
+        await fleet.refresh()
+        while fleet.unavailable:
+            await asyncio.sleep(REPORT_SECONDS / 10)
+            await fleet.refresh()
+        self._watch = asyncio.create_task(fleet.watch())
+        self._app = create_app(fleet, access, limits, receipts, fleet.routes())
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+
+def application(
+    load: dict[str, Any], share: Share, access: Access, limits: Limits, receipts: Receipts | None
+) -> serve.Application:
+    """`load` holds the arguments of `Engine.load`."""
+    model = serve.deployment(
+        Model,
+        num_replicas=share.replicas,
+        ray_actor_options=share.actor_options,
+        request_router_config=RequestRouterConfig(**_ROUTER),
+        **_COMMON,
+    )
+    # One front, since it remembers where conversations are; on the head, so that it outlives any worker.
+    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    front = serve.deployment(Front, ray_actor_options=on_head, **_COMMON)
+    return front.bind(model.bind(load), access, limits, receipts)
+
+
+@contextmanager
+def running(app: serve.Application, host: str, port: int) -> Iterator[None]:
+    """Serve `app` from the head node of the cluster that this process has joined."""
+    if serve.status().proxies:  # it would keep its own address, which may be open to anyone
+        raise SettingError("Serve already runs on this cluster: stop it, or add to it with `serve deploy`")
+    logging.getLogger("ray.serve").disabled = True
+    try:
+        try:
+            serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_LOGGING)
+            serve.run(app, name=NAME)
+        except (RuntimeError, RayError, RayServeException) as error:
+            raise EngineError(f"Ray could not start the server: {error}") from None
+        yield
+    finally:
+        if serve.status().applications.keys() <= {NAME}:
+            serve.shutdown()
+        else:
+            serve.delete(NAME)
+
+
+class Arguments(BaseModel):
+    """The `args` of an application in a Serve config. Most are named after options of `forkscore serve`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str
+    device: Literal["cpu", "cuda"]
+    replicas: int = Field(1, ge=1)
+    cpus: int = Field(1, ge=1)
+    load: dict[str, Any] = {}  # further arguments of `Engine.load`
+    api_keys_file: Path | None = None
+    no_auth: bool = False
+    allow_host: tuple[str, ...] = ()
+    max_body_mib: int = Field(Limits.body_mib, ge=1)
+    max_depth: int = Field(Limits.depth, ge=1, le=DEEPEST)
+    max_questions: int = Field(Limits.questions, ge=1)
+    max_request_tokens: int = Field(Limits.tokens, ge=1)
+    receipts: Path | None = None
+    keep_state: bool = False
+
+
+def build(args: Arguments) -> serve.Application:
+    """The application builder that a Serve config names."""
+    access = Access(read_keys(args.api_keys_file), args.allow_host)
+    if bool(access.keys) == args.no_auth:  # the proxy's address is out of sight, and is public by default
+        raise SettingError(f"give either keys, in api_keys_file or {KEYS_VARIABLE}, or no_auth: true")
+    limits = Limits(args.max_body_mib, args.max_depth, args.max_questions, args.max_request_tokens)
+    load = args.load | {"model": args.model, "device": args.device, "max_request_tokens": limits.tokens}
+    receipts = Receipts(args.receipts, keep_state=args.keep_state) if args.receipts else None
+    share = Share(args.replicas, args.cpus, gpus=int(args.device == "cuda"))
+    return application(load, share, access, limits, receipts)

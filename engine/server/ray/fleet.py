@@ -1,0 +1,114 @@
+"""A replica of the model, and all of them as the front sees them."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from ipaddress import ip_address
+from typing import Any
+
+from pydantic import BaseModel
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve._private import replica as ray_replica
+from ray.serve.handle import DeploymentHandle
+from ray.util import get_node_ip_address
+
+from engine.core import Engine
+from engine.errors import EngineError, UnavailableError
+from engine.server.routes import MODEL_ROUTES, ModelRoute
+
+ATTEMPTS = 3  # few, because the request itself may be what kills replicas
+REPORT_SECONDS = 2
+_SILENT_SECONDS = 10  # a replica that takes longer to report counts as down
+_GAUGES = ("queued", "cache_bytes")
+
+
+@dataclass(frozen=True)
+class Report:
+    replica: str
+    model: str
+    stats: dict[str, int]
+
+
+def stay_on_loopback() -> None:
+    """After its constructor, a Serve replica opens a port on every interface, even on a loopback node."""
+    if ip_address(host := get_node_ip_address()).is_loopback:
+        add_port = ray_replica.add_port_to_grpc_server
+        address = f"[{host}]:0" if ":" in host else f"{host}:0"
+        ray_replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+class Model:
+    def __init__(self, load: dict[str, Any]) -> None:
+        stay_on_loopback()
+        self._engine = Engine.load(**load)
+        self._engine.prompter  # noqa: B018  a model with no tokenizer must fail now, not on every request
+
+    async def answer(self, path: str, request: BaseModel, scope: str) -> BaseModel | EngineError:
+        """An error is returned, because Ray would log its message, which can quote the request."""
+        try:
+            return await MODEL_ROUTES[path].answer(self._engine, request, scope=scope)
+        except EngineError as error:
+            return error
+
+    async def report(self) -> Report:
+        await self.check_health()
+        replica = serve.get_replica_context().replica_id.unique_id
+        return Report(replica, self._engine.name, self._engine.stats())
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if self._engine.unavailable:
+            raise UnavailableError(self._engine.unavailable)
+
+
+class Fleet:
+    """Stands where `create_app` expects an engine."""
+
+    def __init__(self, replicas: DeploymentHandle) -> None:
+        self.name = ""
+        self.unavailable: str | None = "no replica has started"
+        self._replicas = replicas
+        self._stats: dict[str, dict[str, int]] = {}  # the dead keep their totals, so that no counter falls
+
+    def routes(self) -> dict[str, ModelRoute]:
+        return {
+            path: replace(route, answer=partial(Fleet._ask, path=path))
+            for path, route in MODEL_ROUTES.items()
+        }
+
+    def stats(self) -> dict[str, int]:
+        totals = Counter[str]()
+        for stats in self._stats.values():
+            totals.update(stats)
+        return totals
+
+    async def refresh(self) -> None:
+        try:
+            results = await self._replicas.broadcast("report").results_async(
+                timeout_s=_SILENT_SECONDS, return_exceptions=True
+            )
+        except Exception:  # Ray raises several kinds when it knows of no replica
+            results = []
+        reports = [result for result in results if isinstance(result, Report)]
+        self._stats = {replica: stats | dict.fromkeys(_GAUGES, 0) for replica, stats in self._stats.items()}
+        for report in reports:
+            self.name, self._stats[report.replica] = report.model, report.stats
+        self.unavailable = None if reports else "no replica answers"
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_SECONDS)
+            await self.refresh()
+
+    async def _ask(self, request: BaseModel, *, path: str, scope: str) -> BaseModel:
+        for _ in range(ATTEMPTS):
+            try:
+                reply = await self._replicas.answer.remote(path, request, scope)
+            except RayActorError:  # Ray reroutes only requests that the replica had not yet accepted
+                continue
+            if isinstance(reply, EngineError):
+                raise reply
+            return reply
+        raise UnavailableError(f"{ATTEMPTS} replicas died while they held this request")
