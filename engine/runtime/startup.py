@@ -16,6 +16,7 @@ from engine.model.lora import Adapter
 from engine.model.source import Source
 from engine.runtime.backend import Backend
 from engine.runtime.graphs import Graphs, Recorder
+from engine.runtime.native import keep_freed_memory
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine.runtime.selfcheck import check_against_cpu, check_graphs, check_kernels
@@ -47,6 +48,8 @@ def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | No
     plain = _load(source, config, settings, tensors)
     if device.type == "mps":
         check_against_cpu(plain)
+    if device.type == "cpu":
+        keep_freed_memory()
     budget = settings.moe_token_budget if config.moe else settings.token_budget
     tuned = settings.tune and device.type == "cuda"
     runner = _tuned(plain, budget, settings.quantize) if tuned else Runner(plain)

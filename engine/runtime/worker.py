@@ -9,6 +9,7 @@ from threading import RLock, Thread, current_thread
 from engine.errors import BusyError, UnavailableError
 from engine.runtime.backend import Backend
 from engine.runtime.job import Job
+from engine.runtime.native import release_helpers
 
 log = logging.getLogger("engine")
 
@@ -28,6 +29,7 @@ class Worker:
         self._thread = Thread(target=self._work, args=(started,), name="forkscore", daemon=True)
         self._thread.start()
         self.scheduler = started.result()
+        self._on_cpu = self.scheduler.facts.device.type == "cpu"
 
     def submit(self, job: Job) -> None:
         """An empty queue takes any job; otherwise it must fit."""
@@ -37,6 +39,8 @@ class Worker:
             with self._lock:
                 self.queued -= places
 
+        if self._on_cpu:
+            release_helpers()
         with self._lock:
             if self.unavailable:
                 raise UnavailableError(self.unavailable)
@@ -65,6 +69,8 @@ class Worker:
         job, closing = None, False
         try:
             while scheduler.jobs or not closing:
+                if scheduler.facts.device.type == "cpu" and not scheduler.jobs and self._inbox.empty():
+                    release_helpers()
                 while not self._inbox.empty() or not (scheduler.jobs or closing):
                     if job := self._inbox.get():
                         scheduler.admit(job)

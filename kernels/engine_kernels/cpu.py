@@ -37,9 +37,7 @@ def cpu_kernels(dtype: torch.dtype, *, prepack: bool, int8: bool = False) -> Ker
         add_experts=partial(experts.add_experts, linear=linear),
         attend=cpu_attention.attend if native else _widening_attend,
         convolve=partial(convolution.convolve, filter_rows=_filter_rows),
-        delta_rule=partial(
-            delta.delta_rule, dtype=wide, together=4 * torch.get_num_threads(), invert=_invert
-        ),
+        delta_rule=partial(delta.delta_rule, dtype=wide, together=4 * torch.get_num_threads()),
     )
     return with_int8(kernels, dtype, wide) if int8 else kernels
 
@@ -95,7 +93,3 @@ def _filter_rows(rows: Tensor, history: Tensor, weight: Tensor) -> Tensor:
     forked = ((history != in_line) | (history < 0)).any(1).nonzero()[:, 0]
     y[forked] = convolution.filter_rows(rows, history, weight, forked)
     return y
-
-
-def _invert(a: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(a, torch.eye(a.shape[-1]), upper=False, unitriangular=True)

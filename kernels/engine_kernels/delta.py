@@ -8,7 +8,7 @@ beta * K K' * D below the diagonal. That inverse and Q K' * D do not depend on t
 found for many chunks at once; only the short scan that applies them follows the tree.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -20,26 +20,9 @@ _CHUNK = 32
 _LEAST_LOG = -30  # of a decay; anything less would breed denormal numbers, which some chips handle slowly
 
 
-def _invert_unit_lower(a: Tensor) -> Tensor:
-    """(I + A)^-1 for the part A of `a` below the diagonal, by doubling the inverted diagonal blocks.
-
-    Only matmuls, which every device runs well, and no powers of A, which lose precision.
-    """
-    index = torch.arange(a.shape[-1], device=a.device)
-    # The highest bit in which a row and an earlier column differ is the size of the blocks they join.
-    differ = (index[:, None] ^ index).tril_()
-    inverse = torch.eye(len(index), device=a.device) - a * (differ == 1)
-    size = 2
-    while size < len(index):
-        inverse -= inverse @ (a * (differ // size == 1)) @ inverse
-        size *= 2
-    return inverse
-
-
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, gates: Tensor, decay: Tensor, states: Tensor, layout: Layout, *,
     dtype: torch.dtype = torch.float32, together: int = 64,
-    invert: Callable[[Tensor], Tensor] = _invert_unit_lower,
 ) -> Tensor:  # fmt: skip
     """The rule's output [T, H, V].
 
@@ -56,7 +39,7 @@ def delta_rule(
     chunks = (
         chunk
         for some in torch.tensor(spans, device=q.device).split(together)
-        for chunk in _prepare(q, k, v, steps, some, dtype, invert)
+        for chunk in _prepare(q, k, v, steps, some, dtype)
     )
 
     out = v.new_zeros(v.shape)
@@ -81,9 +64,8 @@ def delta_rule(
 
 
 def _prepare(
-    q: Tensor, k: Tensor, v: Tensor, steps: Tensor, spans: Tensor, dtype: torch.dtype,
-    invert: Callable[[Tensor], Tensor],
-) -> Iterator[tuple[Tensor, ...]]:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, steps: Tensor, spans: Tensor, dtype: torch.dtype
+) -> Iterator[tuple[Tensor, ...]]:
     """For each chunk, all that does not depend on the state. steps: [T, H, 2], beta and the log decay."""
     starts, stops = spans.T[..., None]
     rows = starts + torch.arange(_CHUNK, device=q.device)
@@ -98,7 +80,24 @@ def _prepare(
     beta, log_decay = (chunked(steps) * real[:, None, :, None]).unbind(-1)
     log_g = log_decay.cumsum(-1)
     d = (log_g[..., :, None] - log_g[..., None, :]).clamp_(_LEAST_LOG, 0).exp_().tril_()
-    solve = invert((ks @ ks.mT).float().mul_(d).mul_(beta[..., None])).mul_(beta[..., None, :]).to(dtype)
+    a = (ks @ ks.mT).float().mul_(d).mul_(beta[..., None])
+    solve = _invert_unit_lower(a).mul_(beta[..., None, :]).to(dtype)
     g, d = log_g.clamp(min=_LEAST_LOG).exp_()[..., None], d.to(dtype)
     scores, k_d = (qs @ ks.mT).mul_(d), ks * d[:, :, -1, :, None]
     return zip(qs.mul_(g.to(dtype)), ks.mul_(g.to(dtype)), vs, solve, scores, k_d, g[:, :, -1:], strict=True)
+
+
+def _invert_unit_lower(a: Tensor) -> Tensor:
+    """(I + A)^-1 for the part A of `a` below the diagonal, by doubling the inverted diagonal blocks.
+
+    Only matmuls, which every device runs well, and no powers of A, which lose precision.
+    """
+    index = torch.arange(a.shape[-1], device=a.device)
+    # The highest bit in which a row and an earlier column differ is the size of the blocks they join.
+    differ = (index[:, None] ^ index).tril_()
+    inverse = torch.eye(len(index), device=a.device) - a * (differ == 1)
+    size = 2
+    while size < len(index):
+        inverse -= inverse @ (a * (differ // size == 1)) @ inverse
+        size *= 2
+    return inverse
