@@ -1,3 +1,24 @@
+"""The forkscore command, as a process of its own."""
+
+import gc
+import os
+import sys
+
 from engine.cli import main
 
-main()
+
+def process() -> None:
+    """`ask` lives for a moment, a third of which would go to collecting garbage and unloading modules."""
+    if is_brief := sys.argv[1:2] == ["ask"]:
+        gc.set_threshold(100_000)
+    try:
+        main()
+    except SystemExit as end:
+        if is_brief and not end.code:
+            sys.stdout.flush()
+            os._exit(0)
+        raise
+
+
+if __name__ == "__main__":
+    process()

@@ -3,11 +3,7 @@
 import json
 from typing import Any
 
-import numpy as np
-
 from engine.schema import MAX_DEPTH, MAX_QUOTED_CHARS, InvalidRequest, Request, parse_request, too_deep
-
-_WINDOW_BYTES = 2**18  # other threads get a turn between windows
 
 
 def decode_request(data: bytes) -> Request:
@@ -28,23 +24,6 @@ def decode_json(data: bytes, depth: int = MAX_DEPTH, encoding: str | None = None
         raise _invalid("json_invalid", f"Not UTF-8 at byte {error.start}; save it as UTF-8") from None
     except ValueError as error:
         raise _invalid("json_invalid", f"Invalid JSON: {error}") from None
-
-
-def count_values(data: bytes) -> int:
-    """The commas and opening brackets outside the strings of UTF-8 JSON: about one for each value.
-
-    Parsing three bytes, `[],`, builds sixty, so this is what to ask first. It builds nothing.
-    """
-    count, in_string, escape = 0, False, b""
-    for start in range(0, len(data), _WINDOW_BYTES):
-        window = (escape + data[start : start + _WINDOW_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * window.endswith(b"\\")
-        codes = np.frombuffer(window, np.uint8)
-        quotes = np.flatnonzero(codes == ord('"'))
-        marks = np.flatnonzero((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{")))
-        count += int(np.count_nonzero(np.searchsorted(quotes, marks) % 2 == in_string))
-        in_string ^= len(quotes) % 2 == 1
-    return count
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -127,10 +127,10 @@ def test_millions_of_tiny_values_are_refused_unparsed(keyless, item):
 def test_values_are_counted_outside_strings_wherever_the_windows_fall(monkeypatch):
     rng = random.Random(0)
     for window in range(1, 12):
-        monkeypatch.setattr(decode, "_WINDOW_BYTES", window)
+        monkeypatch.setattr(body, "_WINDOW_BYTES", window)
         texts = ["".join(rng.choices('\\",[{é', k=rng.randrange(6))) for _ in range(50)]
         data = json.dumps([{text: [text]} for text in texts], ensure_ascii=window % 2).encode()
-        assert decode.count_values(data) == 3 * len(texts)
+        assert body.count_values(data) == 3 * len(texts)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """forkscore ask: answer one request."""
 
+import gc
 import sys
 from itertools import islice
 from pathlib import Path
@@ -66,6 +67,8 @@ def ask(
         asked.append((compare, options.Loading(**placement)))
     replies = []
     for each, its_loading in asked:  # in turn, so that two models need no more memory than one
+        if replies:
+            gc.collect()
         with its_loading.open(each, tune=False) as decider:  # one request never earns back the warm-up
             replies.append((decider.name, decider.system_one(request.state, request.questions)))
     if sys.stdout.isatty() and not as_json:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import ssl
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -54,8 +55,9 @@ class RemoteDecider(ABC):
         )
         # A proxy from the environment could read plain HTTP, key and all. HTTPS it can only tunnel.
         secure = origin_of(spec.url).startswith("https:")
+        trusted = secure or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # no one: certificates take 30 ms to read
         self._http = httpx2.AsyncClient(
-            timeout=None, limits=_LIMITS, follow_redirects=False, trust_env=secure
+            timeout=None, limits=_LIMITS, follow_redirects=False, trust_env=secure, verify=trusted
         )
         self._loop, self._lock, closing = asyncio.new_event_loop(), Lock(), asyncio.Event()
         self._thread = Thread(

@@ -9,11 +9,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
+import numpy as np
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from engine.decode import count_values, decode_json
+from engine.decode import decode_json
 from engine.errors import BusyError, TooLongError
 from engine.schema import Bounds, validate
 from engine.server.errors import Refusal
@@ -28,6 +29,7 @@ SMALL_BYTES = 16 * 1024  # parsed on the event loop, and never turned away for w
 LARGEST_BODIES_HELD = 4
 BYTES_PER_VALUE = 128  # as Python objects
 UPLOAD_SECONDS = 120  # a stalled upload would keep its room, and the server from stopping
+_WINDOW_BYTES = 2**18  # other threads get a turn between windows
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -129,3 +131,20 @@ def _inflate(sent: bytes, encoding: str, limit: int) -> bytes:
     except (gzip.BadGzipFile, zlib.error, zstd.ZstdError, EOFError) as error:
         raise Refusal(400, f"the body is not valid {encoding}: {error}") from error
     return body.getvalue()
+
+
+def count_values(data: bytes) -> int:
+    """The commas and opening brackets outside the strings of UTF-8 JSON: about one for each value.
+
+    Parsing three bytes, `[],`, builds sixty, so this is what to ask first. It builds nothing.
+    """
+    count, in_string, escape = 0, False, b""
+    for start in range(0, len(data), _WINDOW_BYTES):
+        window = (escape + data[start : start + _WINDOW_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * window.endswith(b"\\")
+        codes = np.frombuffer(window, np.uint8)
+        quotes = np.flatnonzero(codes == ord('"'))
+        marks = np.flatnonzero((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{")))
+        count += int(np.count_nonzero(np.searchsorted(quotes, marks) % 2 == in_string))
+        in_string ^= len(quotes) % 2 == 1
+    return count
