@@ -322,7 +322,7 @@ def test_serve_checks_its_settings_before_the_model_loads(
 
 
 def test_serve_gives_the_engine_its_queue_and_cache(forkscore, monkeypatch):
-    def load(_, *, cache_bytes, max_queue, tune, **__):
+    def load(model, *, cache_bytes, max_queue, tune, **__):
         assert tune
         raise ModelError(f"{cache_bytes} {max_queue}")
 
