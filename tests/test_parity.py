@@ -18,7 +18,7 @@ from models import (
     unforked,
 )
 
-from engine_kernels import Kernels, cpu
+from engine_kernels import Kernels, convolution, cpu
 
 TOLERANCE = 1e-3
 PATHS = {"portable": Kernels(), "cpu": cpu.cpu_kernels(torch.float32, prepack=True)}
@@ -49,6 +49,14 @@ def test_any_tree_under_any_budget(family, path, seed, tmp_path):
     )
     prompts = tangled_prompts(seed, count=4 if seed == 0 else 14)
     assert error(scheduler, tiny(family), prompts) < TOLERANCE
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("rows", [2, 7])
+def test_forks_at_the_edges_of_the_convolutions_blocks(rows, path, tmp_path, monkeypatch):
+    monkeypatch.setattr(convolution, "_ROWS", rows)
+    scheduler = scheduler_for(decoder_for(tiny("hybrid"), tmp_path, PATHS[path]), 100)
+    assert error(scheduler, tiny("hybrid"), tangled_prompts(rows)) < TOLERANCE
 
 
 def forget_state(kernels):

@@ -10,14 +10,14 @@ from engine_kernels.layout import TAIL, Layout
 from engine_kernels.norm import squared_length
 
 L2_EPS = 1e-6
+_ROWS = 512  # in fp32 at once
 
 
-def filter_rows(rows: Tensor, history: Tensor, weight: Tensor, at: Tensor | None = None) -> Tensor:
-    """The convolution at every row that has a history, or only `at` some."""
-    own, history = (rows[: len(history)], history) if at is None else (rows[at], history[at])
-    y = own * weight[0]
+def filter_rows(rows: Tensor, history: Tensor, weight: Tensor, at: slice | Tensor) -> Tensor:
+    """The convolution `at` some rows, in fp32."""
+    y = rows[at] * weight[0]
     for age in range(TAIL):
-        y.addcmul_(rows[history[:, age]], weight[age + 1])
+        y.addcmul_(rows[history[at, age]], weight[age + 1])
     return y
 
 
@@ -40,7 +40,10 @@ def convolve(
         if run.target > 0:
             tails[run.target, 0] = x[run.stop - 1]
             tails[run.target, 1:] = rows[layout.history[run.stop - 1, :-1]]
-    y = F.silu(filter_rows(rows, layout.history, weight), inplace=True)
-    unit = y[:, :unit_heads]
-    unit *= squared_length(unit).add_(L2_EPS).rsqrt_()
-    return y.to(x.dtype)
+    out = x.new_empty(x.shape)
+    for at in (slice(start, min(start + _ROWS, len(x))) for start in range(0, len(x), _ROWS)):
+        y = F.silu(filter_rows(rows, layout.history, weight, at), inplace=True)
+        unit = y[:, :unit_heads]
+        unit *= squared_length(unit).add_(L2_EPS).rsqrt_()
+        out[at] = y
+    return out

@@ -82,14 +82,15 @@ def _widening_attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, l
     return attention.attend(q.float(), kv.float(), past.float(), gate, layout).to(q.dtype)
 
 
-def _filter_rows(rows: Tensor, history: Tensor, weight: Tensor) -> Tensor:
+def _filter_rows(rows: Tensor, history: Tensor, weight: Tensor, at: slice) -> Tensor:
     """One depthwise convolution as if there were no forks, then the few rows after a fork again."""
-    count, channels = len(history), weight[0].numel()
-    image = rows[:count].float().view(1, 1, count, channels).permute(0, 3, 1, 2)
+    first, channels = max(at.start - TAIL, 0), weight[0].numel()
+    image = rows[first : at.stop].float().view(1, 1, -1, channels).permute(0, 3, 1, 2)
     taps = weight.flip(0).view(-1, channels).T.contiguous()[:, None, None]
-    y = F.conv2d(image, taps, padding=(0, TAIL), groups=channels).permute(0, 2, 3, 1)[0, 0, :count]
-    y = y.contiguous().unflatten(1, weight.shape[1:])
-    in_line = torch.arange(count)[:, None] - torch.arange(1, TAIL + 1)
-    forked = ((history != in_line) | (history < 0)).any(1).nonzero()[:, 0]
-    y[forked] = convolution.filter_rows(rows, history, weight, forked)
+    y = F.conv2d(image, taps, padding=(0, TAIL), groups=channels).permute(0, 2, 3, 1)[0, 0]
+    y = y[at.start - first : -TAIL].contiguous().unflatten(1, weight.shape[1:])
+    in_line = torch.arange(at.start, at.stop)[:, None] - torch.arange(1, TAIL + 1)
+    forked = ((history[at] != in_line) | (in_line < 0)).any(1).nonzero()[:, 0]
+    if len(forked):
+        y[forked] = convolution.filter_rows(rows, history, weight, at.start + forked)
     return y

@@ -54,15 +54,15 @@ def turn(x: Tensor, hadamard: Tensor) -> Tensor:
 
 
 def encode(values: Tensor, code: torch.dtype) -> Tensor:
-    """The nearest codes."""
-    return (values if code.is_floating_point else values.round()).to(code)
+    """The nearest codes. It overwrites the values."""
+    return (values if code.is_floating_point else values.round_()).to(code)
 
 
 def quantize(x: Tensor, hadamard: Tensor, code: torch.dtype) -> tuple[Tensor, Tensor]:
     """The codes and scales of x [T, width]."""
-    turned = x.float() if code.is_floating_point else turn(x, hadamard)
-    scales = (turned.abs().amax(1) * (1 / LARGEST[code])).clamp(min=TINY)
-    return encode(turned * scales.reciprocal()[:, None], code), scales
+    turned = x.to(torch.float32, copy=True) if code.is_floating_point else turn(x, hadamard)
+    scales = (turned.amax(1).maximum(-turned.amin(1)) * (1 / LARGEST[code])).clamp(min=TINY)
+    return encode(turned.mul_(scales.reciprocal()[:, None]), code), scales
 
 
 def normalize(
