@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -45,6 +46,7 @@ def joined(address: str) -> Iterator[None]:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **LOCAL_NODE if local else {})
         except (ConnectionError, RuntimeError) as error:
             raise SettingError(f"cannot join --ray {address}: {error}") from None
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own handler aborts the clean-up
         try:
             yield
         finally:

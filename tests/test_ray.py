@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ipaddress import ip_address
@@ -108,9 +109,13 @@ def check_affinity(sdk):
         assert later.x_cached_tokens > earlier.input_tokens - 150 > shared
 
 
-def test_serve(cluster, tmp_path):
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def test_serve(cluster, tmp_path):
+    port = free_port()
     keys, receipts, url = write(tmp_path / "keys", ["k"]), tmp_path / "receipts", f"http://127.0.0.1:{port}"
     options = ["--api-keys-file", keys, "--receipts", receipts, "--max-body-mib", 1, "--max-questions", 2]
     with (
@@ -140,10 +145,18 @@ def test_serve(cluster, tmp_path):
         assert client.get("/health").status_code == 200
         wait_until(lambda: metrics(client)["forkscore_computed_tokens_total",] > 5000)
 
+        last = pool.submit(client.post, ROUTE, json=REQUEST | {"state": "leak " * 2500})
+        time.sleep(0.05)  # for it to arrive
         server.terminate()
-        server.wait(PATIENCE)
+        assert (last.result().status_code, server.wait(PATIENCE)) == (200, 130)
         with pytest.raises(httpx2.TransportError):
             client.get("/health")
+
+
+def test_a_model_that_does_not_load_says_why(cluster):
+    with started(cluster, "serve", "--port", free_port(), "--quantize", "fp8") as server:
+        log = server.communicate(timeout=PATIENCE)[1]
+    assert "Error: Ray could not start the server: fp8 needs a CUDA GPU" in log and server.returncode == 1
 
 
 def test_batch(cluster, tmp_path):

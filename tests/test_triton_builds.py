@@ -37,7 +37,7 @@ INT8, FP8 = "Qwen3.5-4B:int8", "Qwen3.5-4B:fp8"
     [
         (80, "bfloat16", [*SHAPES, STORED, INT8]),
         (89, "bfloat16", [*SHAPES, NF4, FP8]),
-        (90, "bfloat16", [*SHAPES, PLAIN, STORED, FP8]),
+        (90, "bfloat16", [*SHAPES, PLAIN, STORED, INT8, FP8]),
         (89, "float32", ["Qwen3.5-4B", INT8, NF4]),
     ],
     ids=str,

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import sys
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -74,7 +75,8 @@ def _chunks(load: dict[str, Any], share: Share, rows: Rows) -> Generator[_Answer
 
 
 def _dataset(load: dict[str, Any], share: Share, rows: Rows, skip: int) -> ray.data.Dataset:
-    logging.getLogger("ray.data").disabled = True
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     context = DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = 1  # so that each chunk moves on as soon as it is ready
@@ -92,9 +94,11 @@ def _dataset(load: dict[str, Any], share: Share, rows: Rows, skip: int) -> ray.d
             batch_size=None,
             # Two chunks at once, so that the passes stay full as one ends.
             compute=ActorPoolStrategy(
-                size=share.replicas, max_tasks_in_flight_per_actor=2, enable_true_multi_threading=True
+                size=share.replicas,
+                max_tasks_in_flight_per_actor=2,
+                max_concurrent_calls_per_actor=2,
+                enable_true_multi_threading=True,
             ),
-            max_concurrency=2,
             max_restarts=0,
             **share.actor_options,
         )

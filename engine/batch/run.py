@@ -58,6 +58,8 @@ def run_with(source: Path, out: Path, questions: Questions | None, replier: Repl
             try:
                 for line in with_progress(lines, done, total):
                     output.add(line)
+                if tally.rows < total:
+                    raise EngineError("the replies ended early")
             except EngineError as error:
                 raise EngineError(
                     f"{error}\nStopped after {tally.rows:,} of {total:,} rows. The same command resumes."

@@ -45,6 +45,8 @@ def on_cluster(
         share = Share.of(nodes, load.get("device", "auto"), replicas)
         unit = "GPU" if share.gpus else "CPU"
         if (count := int(sum(node.get(unit, 0) for node in nodes))) < share.replicas:
-            message = f"Waiting for more {unit}s: {share.replicas} are needed, and the cluster has {count}."
-            print(message, file=sys.stderr)
+            lack = f"{share.replicas} {unit}s are needed, and the cluster has {count}"
+            if address == "local":
+                raise SettingError(lack)
+            print(f"{lack}; the other copies wait for it to grow.", file=sys.stderr)
         yield share, load | {"device": share.device}

@@ -91,7 +91,7 @@ class Loader:
 
     def _delta_net(self, at: str, d: DeltaConfig) -> DeltaNet:
         hidden, channels, values = self.config.hidden, d.conv_heads * d.head_dim, d.value_heads * d.head_dim
-        # The gates b and a are tiny, and an error in them lasts as long as the state: they are not quantised.
+        # The gates b and a are tiny, and an error in them lasts as long as the state: nf4 leaves them.
         if d.interleaved:
             group = d.value_heads // d.key_heads
             qkvz = self._matrix(f"{at}.in_proj_qkvz", channels + values, hidden)

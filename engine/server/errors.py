@@ -69,7 +69,7 @@ def error_response(error: Exception) -> Response:
         case BusyError():
             return _typed(429, "rate_limit_error", str(error), {"retry-after": str(RETRY_AFTER_SECONDS)})
         case UnavailableError():  # without its cause, because /health shows this to callers with no key
-            return _typed(503, "unavailable", "the engine is closed or its device has failed; see the log")
+            return _typed(503, "unavailable", "the model is stopped or has failed; see the log")
         case Refusal():
             return _typed(error.status, error.error_type, str(error), error.headers)
         case HTTPException():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from engine.cluster import Share
-from engine.errors import EngineError, SettingError
+from engine.errors import EngineError, SettingError, UnavailableError
 from engine.harness import journal
 from engine.harness.receipts import Receipts
 from engine.server.access import KEYS_VARIABLE, Access, read_keys
@@ -33,6 +34,7 @@ _ROUTER: dict[str, Any] = {"request_router_class": "engine.server.ray.router.Con
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": _ONGOING,
     "max_constructor_retry_count": 1,
+    "graceful_shutdown_timeout_s": 600,
     "logging_config": _LOGGING,
 }
 
@@ -48,6 +50,8 @@ class Front:
         fleet = Fleet(replicas)
         await fleet.refresh()
         while fleet.unavailable:
+            if serve.status().applications[serve.get_replica_context().app_name].status == "DEPLOY_FAILED":
+                raise UnavailableError("the model did not load")
             await asyncio.sleep(REPORT_SECONDS / 10)
             await fleet.refresh()
         self._watch = asyncio.create_task(fleet.watch())
@@ -85,13 +89,19 @@ def running(app: serve.Application, host: str, port: int) -> Iterator[None]:
             serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_LOGGING)
             serve.run(app, name=NAME)
         except (RuntimeError, RayError, RayServeException) as error:
-            raise EngineError(f"Ray could not start the server: {error}") from None
+            raise EngineError(f"Ray could not start the server: {_cause(error)}") from None
         yield
     finally:
-        if serve.status().applications.keys() <= {NAME}:
+        serve.delete(NAME)  # unlike a shutdown, this finishes the requests under way
+        if not serve.status().applications:
             serve.shutdown()
-        else:
-            serve.delete(NAME)
+
+
+def _cause(error: Exception) -> str:
+    """The message at the end of the traceback that Ray keeps, as text, for a deployment or for the proxy."""
+    app = serve.status().applications.get(NAME)
+    said = (each.message for each in app.deployments.values() if "Error: " in each.message) if app else ()
+    return re.split(r"^[\w.]+Error: ", next(iter(said), str(error)), flags=re.MULTILINE)[-1].strip()
 
 
 class Arguments(BaseModel):
