@@ -19,7 +19,7 @@ from engine_kernels.rotated import Rotated
 PROMPTS = [prompt for seed in range(6) for prompt in forked_prompts(40, [1, 5, 12, 33] * 2, seed)]
 EVERY_EXPERT = {"num_experts_per_tok": 6}  # a changed choice would hide any other error
 PATHS = {
-    "portable": rotated.with_rotated(Kernels(), torch.float32, torch.int8),
+    "portable": rotated.with_rotated(Kernels(), torch.float32),
     "cpu": cpu_kernels(torch.float32, prepack=True, int8=True),
 }
 
@@ -42,7 +42,7 @@ def test_outliers_leave_bits_for_the_rest(width, path):
 
     scales = x.abs().amax(1, keepdim=True).clamp(min=1e-9) / 127
     unrotated = (x / scales).round() * scales @ weight.T
-    ours = kernels.add_linear(torch.zeros(20, 300), x, kernels.pack(weight, torch.float32))
+    ours = kernels.add_linear(torch.zeros(20, 300), x, kernels.pack(weight, torch.int8))
     assert error(ours) < error(unrotated) * 0.6 and not ours[3].any()
 
 
@@ -105,8 +105,8 @@ def any_device(monkeypatch):
 def test_fp8_keeps_an_outliers_error_from_the_rest():
     x, weight = torch.randn(20, 256), torch.randn(300, 256)
     x[:, 5], weight[:, 5] = 1000, 0
-    kernels = rotated.with_rotated(Kernels(), torch.float32, torch.float8_e4m3fn)
-    product = kernels.add_linear(torch.zeros(20, 300), x, kernels.pack(weight, torch.float32))
+    kernels = rotated.with_rotated(Kernels(), torch.float32)
+    product = kernels.add_linear(torch.zeros(20, 300), x, kernels.pack(weight, torch.float8_e4m3fn))
     assert (product - x @ weight.T).norm() < 0.05 * product.norm()
 
 
@@ -144,4 +144,4 @@ def test_fp8_is_refused_on_the_cpu_before_the_model_is_looked_for():
 )
 def test_a_gpu_has_the_forms_of_its_generation(capability, forms, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert [form for form in rotated.CODES if not settings.lacks(torch.device("cuda:0"), form)] == forms
+    assert [form for form in ("int8", "fp8") if not settings.lacks(torch.device("cuda:0"), form)] == forms

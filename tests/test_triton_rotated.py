@@ -21,8 +21,9 @@ from engine.runtime.selfcheck import check_graphs, check_kernels
 from engine.runtime.settings import lacks
 from engine_kernels import rotated
 from engine_kernels.cuda import Chip, rotated_matmul, with_rotated
-from engine_kernels.rotated import CODES, Rotated
+from engine_kernels.rotated import Rotated
 
+CODES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 FORMS = [form for form in CODES if not (ON_GPU and lacks(torch.device(DEVICE), form))]
 each_form = pytest.mark.parametrize("form", FORMS)
 HOPPER_SUMS = 1e-2  # of fp8 products, which the tensor cores truncate
@@ -40,6 +41,10 @@ def exact_fp8(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
+def tolerance_of(form, dtype):
+    return max(TOLERANCE[dtype], HOPPER_SUMS * (ON_GPU and form == "fp8"))
+
+
 def assert_same_codes(ours, theirs, tolerance):
     steps = (ours.codes.view(torch.int8).int() - theirs.codes.view(torch.int8)).abs()
     assert steps.max() <= 1 and steps.float().mean() < 10 * tolerance + 1e-3
@@ -51,19 +56,19 @@ def assert_same_codes(ours, theirs, tolerance):
 @pytest.mark.parametrize(("rows", "hidden", "width"), [(5, 48, 80), (20, 256, 384)])
 def test_rows_get_the_references_codes(rows, hidden, width, dtype, form):
     tuned, plain = (
-        with_rotated(TRITON, dtype, CODES[form], CHIP),
-        rotated.with_rotated(PLAIN, dtype, CODES[form]),
+        with_rotated(TRITON, dtype, CHIP),
+        rotated.with_rotated(PLAIN, dtype),
     )
     residual, norm, gate_up = (
         randn(rows, hidden),
         randn(hidden),
-        plain.pack(randn(2 * width, hidden) / 9, dtype),
+        plain.pack(randn(2 * width, hidden) / 9, CODES[form]),
     )
     residual[1] = 0
-    x = plain.normalize(residual, norm, 1e-6, dtype)
-    assert_same_codes(tuned.normalize(residual, norm, 1e-6, dtype), x, TOLERANCE[dtype])
-    if not (ON_GPU and form == "fp8"):  # an error in a sum is many steps of a small code
-        assert_same_codes(tuned.swiglu(x, gate_up), plain.swiglu(x, gate_up), TOLERANCE[dtype])
+    x = plain.normalize(residual, norm, 1e-6, CODES[form])
+    assert_same_codes(tuned.normalize(residual, norm, 1e-6, CODES[form]), x, TOLERANCE[dtype])
+    ours, theirs = tuned.swiglu(x, gate_up).float(), plain.swiglu(x, gate_up).float()
+    assert (ours - theirs).norm() <= tolerance_of(form, dtype) * theirs.norm()
 
 
 @each_form
@@ -86,7 +91,7 @@ def test_every_tile_multiplies_its_codes(rows, width, depth, processors, hopper,
             torch.nn.functional.silu(product[:, :width]) * product[:, width:],
         ),
     ]
-    tolerance = HOPPER_SUMS if ON_GPU and form == "fp8" else TOLERANCE[torch.float32]
+    tolerance = tolerance_of(form, torch.float32)
     for ours, theirs in pairs:
         assert ((ours - theirs).norm(dim=1) <= tolerance * theirs.norm(dim=1)).all()
 
@@ -96,15 +101,15 @@ def test_every_tile_multiplies_its_codes(rows, width, depth, processors, hopper,
 def test_a_value_that_is_not_finite_spoils_its_row_alone(form):
     x, weight = randn(3, 128), rotated.pack(randn(16, 128), CODES[form])
     x[1, 7], x[2, 9] = torch.nan, torch.inf
-    out = with_rotated(TRITON, torch.float32, CODES[form], CHIP).add_linear(randn(3, 16), x, weight)
+    out = with_rotated(TRITON, torch.float32, CHIP).add_linear(randn(3, 16), x, weight)
     assert out[0].isfinite().all() and not out[1:].isfinite().any()
 
 
 @each_form
 def test_the_self_check_passes_good_kernels_and_names_a_bad_one(form, tmp_path):
-    reference = rotated.with_rotated(PLAIN, torch.float32, CODES[form])
+    reference = rotated.with_rotated(PLAIN, torch.float32)
     plain = decoder_for(tiny("qwen3-moe"), tmp_path, reference, device=DEVICE, quantize=form)
-    tuned = with_rotated(PLAIN, torch.float32, CODES[form], CHIP)
+    tuned = with_rotated(PLAIN, torch.float32, CHIP)
 
     def check(**operators):
         check_kernels(Decoder(plain.config, plain.weights, replace(reference, **operators)), 130, reference)
@@ -131,6 +136,6 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(form, tmp_path):
 
 @each_form
 def test_a_graph_holds_the_matmuls(form, tmp_path):
-    kernels = with_rotated(TRITON, torch.float32, CODES[form], CHIP)
+    kernels = with_rotated(TRITON, torch.float32, CHIP)
     decoder = decoder_for(tiny("qwen2"), tmp_path, kernels, device=DEVICE, quantize=form)
     check_graphs(Runner(decoder, Graphs(decoder, 16, Recorder() if ON_GPU else lambda forward: forward)))

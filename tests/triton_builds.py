@@ -22,13 +22,13 @@ from bench.shapes import shape_config
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
 from engine.model.loader import Loader
+from engine.model.quantized import EIGHT_BIT
 from engine_kernels.compact import Compact
 from engine_kernels.cuda import Chip, triton_kernels, with_rotated
 from engine_kernels.cuda.compact import expand
 from engine_kernels.experts import stack
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
 from engine_kernels.matmul import add_linear
-from engine_kernels.rotated import CODES
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 SIZES = (64, 64), (16, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles
@@ -49,7 +49,7 @@ class Blank:
 
 class BlankLoader(Loader):
     def _matrix(self, at, rows, columns):
-        if self.quantize is None or self.quantize in CODES:
+        if self.quantize is None or self.quantize in EIGHT_BIT:
             return super()._matrix(at, rows, columns)
         values, block = (2, 64) if self.quantize == "nf4" else (1, 128)
         with torch.device("meta"):
@@ -77,8 +77,8 @@ def blank_decoder(name, chip, dtype):
         ),
         stack=lambda matrices, count: stack([next(matrices)], count),  # reading them all would take minutes
     )
-    if form in CODES:
-        kernels = with_rotated(kernels, dtype, CODES[form], Chip(132, hopper=chip == 90))
+    if form in EIGHT_BIT:
+        kernels = with_rotated(kernels, dtype, Chip(132, hopper=chip == 90))
     weights = BlankLoader(Blank(), config, torch.device("meta"), dtype, kernels, form or None).load()
     return Decoder(config, weights, kernels)
 

@@ -60,7 +60,7 @@ class Decoder:
         residual = self.weights.embedding.index_select(0, layout.tokens).float()
         for layer in layers:
             before_layer()
-            x = ops.normalize(residual, layer.mixer_norm, eps, self.dtype)
+            x = ops.normalize(residual, layer.mixer_norm, eps, layer.mixer_dtype)
             if isinstance(layer.mixer, Attention):
                 x = self._attention(layer.mixer, x, *rope, *next(attention_memory), layout)
             else:
@@ -68,7 +68,7 @@ class Decoder:
             if layer is layers[-1]:  # nothing reads the other rows again
                 x, residual = x.index_select(0, layout.answers), residual.index_select(0, layout.answers)
             ops.add_linear(residual, x.flatten(1), layer.mixer.out, layer.mixer.out_bias)
-            x = ops.normalize(residual, layer.mlp_norm, eps, self.dtype)
+            x = ops.normalize(residual, layer.mlp_norm, eps, layer.mlp_dtype)
             if isinstance(layer.mlp, Mixture):
                 self._add_mixture(layer.mlp, residual, x)
             else:

@@ -11,8 +11,7 @@ import torch
 
 from engine.errors import ModelError
 from engine.model.checkpoint import Header, text_name
-from engine.model.quantized import NF4_BLOCK
-from engine_kernels.rotated import CODES
+from engine.model.quantized import EIGHT_BIT, NF4_BLOCK
 
 _ROOM_TO_RUN = 1.1  # beyond the weights, for a pass and its keys
 _NF4_BYTES = 0.5 + 4 / NF4_BLOCK
@@ -60,11 +59,11 @@ class Census:
         """as_stored: matrices stay as narrow as the checkpoint has them."""
         itemsize = min(self.stored_itemsize, dtype.itemsize) if as_stored else dtype.itemsize
         sizes = {None: (itemsize, 1 + 4 / 128, _NF4_BYTES), "nf4": (_NF4_BYTES,) * 3}
-        plain, eight, four = (1, 1, 1) if quantize in CODES else sizes[quantize]
+        plain, eight, four = (1, 1, 1) if quantize in EIGHT_BIT else sizes[quantize]
         quantized = self.eight_bit * eight + 2 * self.packed_bytes * four
         if self.experts:
             quantized += self.experts.bytes(
-                dtype, None if quantize in CODES else quantize, as_stored=as_stored
+                dtype, None if quantize in EIGHT_BIT else quantize, as_stored=as_stored
             )
         return int(self.matrices * plain + quantized + self.others * dtype.itemsize)
 

@@ -1,7 +1,6 @@
 """From a checkpoint's tensors to the decoder's weights."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +9,12 @@ from torch import Tensor
 from engine.model.checkpoint import Checkpoint
 from engine.model.config import Config, DeltaConfig, MoeConfig
 from engine.model.lora import Adapter
-from engine.model.quantized import read_matrix, to_nf4
+from engine.model.quantized import EIGHT_BIT, read_matrix, to_nf4
 from engine.model.weights import Attention, DeltaNet, Layer, Mixture, Mlp, Weights
 from engine_kernels import Kernels
 from engine_kernels.compact import Matrix, Part, expand, join, parts_of
 from engine_kernels.experts import Experts
 from engine_kernels.layout import TAIL
-from engine_kernels.rotated import CODES, Wide
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
@@ -32,7 +30,7 @@ class Loader:
     kernels: Kernels
     quantize: str | None = None
     adapter: Adapter = field(default_factory=Adapter)
-    wide: bool = False  # leave the matrices out of the 8-bit matmuls
+    code: torch.dtype | None = None  # what the matrices in hand are rounded to, for 8-bit matmuls
 
     def load(self) -> Weights:
         c = self.config
@@ -56,15 +54,17 @@ class Loader:
     def _layer(self, index: int) -> Layer:
         c, at = self.config, f"layers.{index}"
         moe = c.moe if c.moe and index in c.moe.layers else None
-        mlps = replace(self, wide=self.quantize in CODES and moe is not None)
-        mlp_norm = self._norm(f"{at}.post_attention_layernorm", c.hidden)
+        mixer_code, mlp_code = EIGHT_BIT.get(self.quantize, (None, None))
+        mixers, mlps = replace(self, code=mixer_code), replace(self, code=None if moe else mlp_code)
         return Layer(
             mixer_norm=self._norm(f"{at}.input_layernorm", c.hidden),
-            mixer=self._delta_net(f"{at}.linear_attn", c.delta)
+            mixer=mixers._delta_net(f"{at}.linear_attn", c.delta)
             if c.delta and c.recurrent[index]
-            else self._attention(f"{at}.self_attn"),
-            mlp_norm=Wide(mlp_norm) if mlps.wide else mlp_norm,
+            else mixers._attention(f"{at}.self_attn"),
+            mixer_dtype=mixers.code or self.dtype,
+            mlp_norm=self._norm(f"{at}.post_attention_layernorm", c.hidden),
             mlp=mlps._mixture(f"{at}.mlp", moe) if moe else mlps._mlp(f"{at}.mlp", c.mlp),
+            mlp_dtype=mlps.code or self.dtype,
         )
 
     def _attention(self, at: str) -> Attention:
@@ -123,7 +123,7 @@ class Loader:
             for read in (self._gate_up, self._down)
         )
         return Mixture(
-            router=self._pack(router),
+            router=self.kernels.pack(router, self.dtype),
             experts=Experts(gate_up, down, m.top, m.renormalize),
             shared=self._mlp(f"{at}.shared_expert", m.shared) if m.shared else None,
         )
@@ -142,14 +142,10 @@ class Loader:
     def _fuse(self, *parts: Part) -> Matrix:
         joined = join(list(parts))
         if isinstance(joined, Tensor):
-            return self._pack(joined)
-        if self.quantize in CODES and not self.wide:
-            return self._pack(expand(joined, torch.float32))
+            return self.kernels.pack(joined, self.code or self.dtype)
+        if self.code:
+            return self.kernels.pack(expand(joined, torch.float32), self.code)
         return join([part.to(self.dtype) if isinstance(part, Tensor) else part for part in parts_of(joined)])
-
-    def _pack(self, matrix: Tensor) -> Any:
-        marked: Any = Wide(matrix) if self.wide else matrix
-        return self.kernels.pack(marked, self.dtype)
 
     def _matrix(self, at: str, rows: int, columns: int) -> Part:
         part = self._merged(f"{at}.weight", rows, columns)

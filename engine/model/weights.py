@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 
+import torch
 from torch import Tensor
 
 from engine_kernels.compact import Compact, Matrix
 from engine_kernels.experts import Experts
-from engine_kernels.rotated import Rotated, Wide
+from engine_kernels.rotated import Rotated
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,10 @@ class Mixture:
 class Layer:
     mixer_norm: Tensor
     mixer: Attention | DeltaNet
-    mlp_norm: Tensor | Wide
+    mixer_dtype: torch.dtype  # of its matmuls' operands
+    mlp_norm: Tensor
     mlp: Mlp | Mixture
+    mlp_dtype: torch.dtype
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from engine.model.decoder import Decoder
 from engine.model.fit import Census, can_widen, free_bytes, require_fit
 from engine.model.loader import Loader
 from engine.model.lora import Adapter
+from engine.model.quantized import EIGHT_BIT
 from engine.model.source import Source
 from engine.runtime.backend import Backend
 from engine.runtime.graphs import Graphs, Recorder
@@ -23,7 +24,7 @@ from engine.runtime.selfcheck import check_against_cpu, check_graphs, check_kern
 from engine.runtime.settings import Settings
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
-from engine_kernels.rotated import CODES, with_rotated
+from engine_kernels.rotated import with_rotated
 
 log = logging.getLogger("engine")
 
@@ -102,8 +103,8 @@ def _load(
         checkpoint = Checkpoint.of(tensors)
     int8 = settings.quantize == "int8"
     kernels = cpu_kernels(dtype, prepack=prepack, int8=int8) if on_cpu else Kernels()
-    if settings.quantize in CODES and not (on_cpu and int8):
-        kernels = with_rotated(kernels, dtype, CODES[settings.quantize])
+    if settings.quantize in EIGHT_BIT and not (on_cpu and int8):
+        kernels = with_rotated(kernels, dtype)
     loader = Loader(checkpoint, config, device, dtype, kernels, settings.quantize, adapter)
     return Decoder(config, loader.load(), kernels)
 
@@ -123,8 +124,8 @@ def _tuned_for_cuda(plain: Decoder, token_budget: int, quantize: str | None) -> 
     properties = torch.cuda.get_device_properties(plain.device)
     chip = cuda.Chip(properties.multi_processor_count, hopper=properties.major == 9)
     kernels = cuda.triton_kernels(chip)
-    if quantize in CODES:
-        kernels = cuda.with_rotated(kernels, plain.dtype, CODES[quantize], chip)
+    if quantize in EIGHT_BIT:
+        kernels = cuda.with_rotated(kernels, plain.dtype, chip)
     decoder = Decoder(plain.config, plain.weights, kernels)
     check_kernels(decoder, token_budget, plain.kernels)
     runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))

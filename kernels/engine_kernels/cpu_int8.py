@@ -15,7 +15,7 @@ def with_int8(kernels: Kernels, dtype: torch.dtype, wide: torch.dtype) -> Kernel
     """wide: `dtype` if the CPU multiplies it natively, or else fp32."""
     multiply = partial(_multiply, dtype=wide)
     return rotated.with_rotated(
-        kernels, dtype, torch.int8, turn_in=wide, pack=_pack, multiply=multiply,
+        kernels, dtype, turn_in=wide, pack=_pack, multiply=multiply,
         gated=lambda x, weight, _: matmul.activate(multiply(x, weight, wide)),
     )  # fmt: skip
 

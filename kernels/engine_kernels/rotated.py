@@ -16,28 +16,20 @@ from torch import Tensor
 
 from engine_kernels import Kernels, matmul, norm
 
-CODES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}
+LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}  # of each kind of code
 TINY = 1e-30  # the scale of a row of zeros
 _PACKED_ROWS = 256  # at once, to bound the fp32 copies
 
 
 @dataclass(frozen=True)
 class Rotated:
-    codes: Tensor  # [rows, width], in one of CODES
+    codes: Tensor  # [rows, width], in int8 or fp8
     scales: Tensor  # fp32 [rows]
 
     @property
     def form(self) -> str:
         """Unlike those of checkpoints stored in 8 bits, whose matmuls give other results."""
         return "rowwise fp8" if self.codes.is_floating_point() else "rotated int8"
-
-
-@dataclass(frozen=True)
-class Wide:
-    """Marks a matrix that is not to be rounded to 8 bits, or the weight of the norm before one."""
-
-    weight: Tensor
 
 
 @cache
@@ -106,7 +98,6 @@ def gated(x: Rotated, weight: Rotated, dtype: torch.dtype) -> Tensor:
 def with_rotated(
     kernels: Kernels,
     dtype: torch.dtype,
-    code: torch.dtype,
     *,
     turn_in: torch.dtype = torch.float32,
     pack: Callable[[Tensor, torch.dtype], Rotated] = pack,
@@ -115,33 +106,31 @@ def with_rotated(
     multiply: Callable[..., Tensor] = multiply,
     gated: Callable[[Rotated, Rotated, torch.dtype], Tensor] = gated,
 ) -> Kernels:
-    """The kernels, with linear layers for `Rotated` weights. The step before one hands on `Rotated` rows."""
+    """The kernels, but `pack` and `normalize` give `Rotated` when their dtype is a kind of code."""
 
     def hadamard(x: Tensor) -> Tensor:
         return rotation(x.shape[1], x.device, turn_in)
 
-    def rounded(x: Rotated | Tensor) -> Rotated:
-        return Rotated(*quantize(x, hadamard(x), code)) if isinstance(x, Tensor) else x
+    def pack_matrix(weight: Tensor, to: torch.dtype) -> Any:
+        return (pack if to in LARGEST else kernels.pack)(weight, to)
 
-    def pack_matrix(weight: Tensor | Wide, _: torch.dtype) -> Any:
-        return kernels.pack(weight.weight, dtype) if isinstance(weight, Wide) else pack(weight, code)
-
-    def norm_rows(residual: Tensor, weight: Tensor | Wide, eps: float, _: torch.dtype) -> Rotated | Tensor:
-        if isinstance(weight, Wide):
-            return kernels.normalize(residual, weight.weight, eps, dtype)
-        return Rotated(*normalize(residual, weight, eps, hadamard(residual), code))
+    def norm_rows(residual: Tensor, weight: Tensor, eps: float, to: torch.dtype) -> Rotated | Tensor:
+        if to not in LARGEST:
+            return kernels.normalize(residual, weight, eps, to)
+        return Rotated(*normalize(residual, weight, eps, hadamard(residual), to))
 
     def linear(x: Rotated, weight: Rotated, bias: Tensor | None = None) -> Tensor:
         out = multiply(x, weight, dtype)
         return out if bias is None else out.add_(bias)
 
-    def add_linear(residual: Tensor, x: Rotated | Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+    def add_linear(residual: Tensor, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         if not isinstance(weight, Rotated):
             return kernels.add_linear(residual, x, weight, bias)
-        return multiply(rounded(x), weight, residual if bias is None else residual.add_(bias))
+        rows = Rotated(*quantize(x, hadamard(x), weight.codes.dtype))
+        return multiply(rows, weight, residual if bias is None else residual.add_(bias))
 
-    def swiglu(x: Rotated | Tensor, weight: Any) -> Rotated | Tensor:
-        return kernels.swiglu(x, weight) if isinstance(x, Tensor) else rounded(gated(x, weight, dtype))
+    def swiglu(x: Rotated | Tensor, weight: Any) -> Tensor:
+        return kernels.swiglu(x, weight) if isinstance(x, Tensor) else gated(x, weight, dtype)
 
     return replace(
         kernels, pack=pack_matrix, normalize=norm_rows, linear=linear, add_linear=add_linear, swiglu=swiglu

@@ -12,11 +12,10 @@ from engine_kernels.cuda.common import Chip, Pointer, Scalar, dot
 from engine_kernels.cuda.rotated_matmul import multiply, swiglu
 
 
-def with_rotated(kernels: Kernels, dtype: torch.dtype, code: torch.dtype, chip: Chip) -> Kernels:
+def with_rotated(kernels: Kernels, dtype: torch.dtype, chip: Chip) -> Kernels:
     return rotated.with_rotated(
         kernels,
         dtype,
-        code,
         turn_in=torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,  # a sum could overflow float16
         quantize=lambda x, *how: _rows(x, None, 0.0, *how),
         normalize=_rows,
