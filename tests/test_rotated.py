@@ -121,8 +121,8 @@ def test_experts_stay_as_they_are(family, quantize, most, tmp_path, any_device):
         assert engine.facts.weight_bytes == pytest.approx(estimate, rel=0.1)
 
 
-@pytest.mark.parametrize("family", ["hybrid", "hybrid-moe"])
-def test_fp8_matmuls_and_fp8_checkpoints_have_different_precisions(family, tmp_path, any_device):
+@pytest.mark.parametrize(("family", "count"), [("hybrid", 3), ("hybrid-moe", 2)])  # experts are left alone
+def test_fp8_matmuls_and_fp8_checkpoints_have_different_precisions(family, count, tmp_path, any_device):
     tensors, plain = quantized(wide(family, **EVERY_EXPERT), fp8, PROJECTIONS)
     save(tmp_path, plain, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
     forms = set()
@@ -130,7 +130,7 @@ def test_fp8_matmuls_and_fp8_checkpoints_have_different_precisions(family, tmp_p
         with Engine.load(tmp_path, device="cpu", dtype="float32", quantize=quantize, tune=False) as engine:
             assert drift(engine.next_token_logits(PROMPTS, TOKEN_IDS), plain) < 0.3
             forms.add(engine.facts.quantized)
-    assert len(forms) == 3
+    assert len(forms) == count
 
 
 def test_fp8_is_refused_on_the_cpu_before_the_model_is_looked_for():

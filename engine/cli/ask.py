@@ -17,7 +17,7 @@ from engine.harness.spec import Spec, resolve_spec
 
 if TYPE_CHECKING:
     from engine.prompt import PromptWriter
-    from engine.schema import Request
+    from engine.schema import Request, Response
 
 
 @options.with_loading
@@ -65,7 +65,7 @@ def ask(
         resolve_spec(compare)  # a slip in it should not cost a model's loading
         placement = {name: value for name, value in loading.given().items() if name in TUNING}
         asked.append((compare, options.Loading(**placement)))
-    replies = []
+    replies: list[tuple[str, Response]] = []
     for each, its_loading in asked:  # in turn, so that two models need no more memory than one
         if replies:
             gc.collect()

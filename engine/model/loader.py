@@ -54,17 +54,19 @@ class Loader:
     def _layer(self, index: int) -> Layer:
         c, at = self.config, f"layers.{index}"
         moe = c.moe if c.moe and index in c.moe.layers else None
-        mixer_code, mlp_code = EIGHT_BIT.get(self.quantize, (None, None))
-        mixers, mlps = replace(self, code=mixer_code), replace(self, code=None if moe else mlp_code)
+        rest = replace(self, code=torch.int8 if self.quantize in EIGHT_BIT else None)
+        gates = replace(self, code=None if moe else EIGHT_BIT.get(self.quantize))
         return Layer(
             mixer_norm=self._norm(f"{at}.input_layernorm", c.hidden),
-            mixer=mixers._delta_net(f"{at}.linear_attn", c.delta)
+            mixer=rest._delta_net(f"{at}.linear_attn", c.delta)
             if c.delta and c.recurrent[index]
-            else mixers._attention(f"{at}.self_attn"),
-            mixer_dtype=mixers.code or self.dtype,
+            else rest._attention(f"{at}.self_attn"),
+            mixer_dtype=rest.code or self.dtype,
             mlp_norm=self._norm(f"{at}.post_attention_layernorm", c.hidden),
-            mlp=mlps._mixture(f"{at}.mlp", moe) if moe else mlps._mlp(f"{at}.mlp", c.mlp),
-            mlp_dtype=mlps.code or self.dtype,
+            mlp=self._mixture(f"{at}.mlp", moe)
+            if moe
+            else Mlp(gates._gate_up(f"{at}.mlp", c.mlp), rest._down(f"{at}.mlp", c.mlp)),
+            mlp_dtype=gates.code or self.dtype,
         )
 
     def _attention(self, at: str) -> Attention:
@@ -117,7 +119,7 @@ class Loader:
         if m.shared:
             gate = self._dense(f"{at}.shared_expert_gate.weight", 1, self.config.hidden)
             router = torch.cat([router, F.pad(gate, (0, 0, 0, 7))])  # tensor cores want a multiple of 8
-        names = [f"{at}.experts.{index}" for index in range(m.experts)]
+        names, shared = [f"{at}.experts.{index}" for index in range(m.experts)], f"{at}.shared_expert"
         gate_up, down = (
             self.kernels.stack((read(name, m.width) for name in names), m.experts)
             for read in (self._gate_up, self._down)
@@ -125,11 +127,8 @@ class Loader:
         return Mixture(
             router=self.kernels.pack(router, self.dtype),
             experts=Experts(gate_up, down, m.top, m.renormalize),
-            shared=self._mlp(f"{at}.shared_expert", m.shared) if m.shared else None,
+            shared=Mlp(self._gate_up(shared, m.shared), self._down(shared, m.shared)) if m.shared else None,
         )
-
-    def _mlp(self, at: str, width: int) -> Mlp:
-        return Mlp(self._gate_up(at, width), self._down(at, width))
 
     def _gate_up(self, at: str, width: int) -> Matrix:
         return self._fuse(

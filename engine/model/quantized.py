@@ -14,11 +14,8 @@ from engine.model.checkpoint import Checkpoint
 from engine_kernels.compact import Compact, Part, expand, join
 
 NF4_BLOCK = 64
-# The codes of a layer's mixer and of its MLP. A mixer in fp8 would double the drift, and be no quicker.
-EIGHT_BIT: dict[str | None, tuple[torch.dtype, torch.dtype]] = {
-    "int8": (torch.int8, torch.int8),
-    "fp8": (torch.int8, torch.float8_e4m3fn),
-}
+# The code of the gate and up projections. The others are int8 in both forms: fp8 would double the drift.
+EIGHT_BIT: dict[str | None, torch.dtype] = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 # Weights quantised at once. It makes several fp32 copies, and large ones leave holes in the CPU's heap.
 _AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 23}
 _BYTES = torch.arange(256, dtype=torch.uint8)[:, None]
