@@ -54,19 +54,16 @@ class Loader:
     def _layer(self, index: int) -> Layer:
         c, at = self.config, f"layers.{index}"
         moe = c.moe if c.moe and index in c.moe.layers else None
-        rest = replace(self, code=torch.int8 if self.quantize in EIGHT_BIT else None)
-        gates = replace(self, code=None if moe else EIGHT_BIT.get(self.quantize))
+        rounded = replace(self, code=torch.int8 if self.quantize in EIGHT_BIT else None)
         return Layer(
             mixer_norm=self._norm(f"{at}.input_layernorm", c.hidden),
-            mixer=rest._delta_net(f"{at}.linear_attn", c.delta)
+            mixer=rounded._delta_net(f"{at}.linear_attn", c.delta)
             if c.delta and c.recurrent[index]
-            else rest._attention(f"{at}.self_attn"),
-            mixer_dtype=rest.code or self.dtype,
+            else rounded._attention(f"{at}.self_attn"),
+            mixer_dtype=rounded.code or self.dtype,
             mlp_norm=self._norm(f"{at}.post_attention_layernorm", c.hidden),
-            mlp=self._mixture(f"{at}.mlp", moe)
-            if moe
-            else Mlp(gates._gate_up(f"{at}.mlp", c.mlp), rest._down(f"{at}.mlp", c.mlp)),
-            mlp_dtype=gates.code or self.dtype,
+            mlp=self._mixture(f"{at}.mlp", moe) if moe else rounded._mlp(f"{at}.mlp", c.mlp),
+            mlp_dtype=self.dtype if moe else rounded.code or self.dtype,
         )
 
     def _attention(self, at: str) -> Attention:
@@ -119,7 +116,7 @@ class Loader:
         if m.shared:
             gate = self._dense(f"{at}.shared_expert_gate.weight", 1, self.config.hidden)
             router = torch.cat([router, F.pad(gate, (0, 0, 0, 7))])  # tensor cores want a multiple of 8
-        names, shared = [f"{at}.experts.{index}" for index in range(m.experts)], f"{at}.shared_expert"
+        names = [f"{at}.experts.{index}" for index in range(m.experts)]
         gate_up, down = (
             self.kernels.stack((read(name, m.width) for name in names), m.experts)
             for read in (self._gate_up, self._down)
@@ -127,8 +124,12 @@ class Loader:
         return Mixture(
             router=self.kernels.pack(router, self.dtype),
             experts=Experts(gate_up, down, m.top, m.renormalize),
-            shared=Mlp(self._gate_up(shared, m.shared), self._down(shared, m.shared)) if m.shared else None,
+            shared=self._mlp(f"{at}.shared_expert", m.shared) if m.shared else None,
         )
+
+    def _mlp(self, at: str, width: int) -> Mlp:
+        last = replace(self, code=EIGHT_BIT[self.quantize]) if self.code else self
+        return Mlp(self._gate_up(at, width), last._down(at, width))
 
     def _gate_up(self, at: str, width: int) -> Matrix:
         return self._fuse(

@@ -14,7 +14,7 @@ from engine.model.checkpoint import Checkpoint
 from engine_kernels.compact import Compact, Part, expand, join
 
 NF4_BLOCK = 64
-# The code of the gate and up projections. The others are int8 in both forms: fp8 would double the drift.
+# The code of the MLPs' down projections. The others are int8 in both forms: fp8 would double the drift.
 EIGHT_BIT: dict[str | None, torch.dtype] = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 # Weights quantised at once. It makes several fp32 copies, and large ones leave holes in the CPU's heap.
 _AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 23}

@@ -47,7 +47,7 @@ class Mixture:
 class Layer:
     mixer_norm: Tensor
     mixer: Attention | DeltaNet
-    mixer_dtype: torch.dtype  # of its matmuls' operands
+    mixer_dtype: torch.dtype  # that its first matmul takes
     mlp_norm: Tensor
     mlp: Mlp | Mixture
     mlp_dtype: torch.dtype
