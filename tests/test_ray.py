@@ -3,7 +3,6 @@
 import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ipaddress import ip_address
@@ -41,6 +40,7 @@ POLICY = " ".join(f"Rule {n}: report any leak in room {n}." for n in range(30))
 def cluster(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'kernels'}", prepend=":")
     monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")  # other tests' memory is no reason to kill
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or tests that run alongside starve the workers
     # Ray's sockets need a shorter path than pytest's.
     with kept_local(), TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("RAY_TMPDIR", folder)
@@ -136,19 +136,22 @@ def test_serve(cluster, tmp_path):
         with TypeSafeClient(base_url=url, api_key="k", timeout=PATIENCE) as sdk:
             check_affinity(sdk)
 
-        # Each replica gets four, and is killed or left with all eight once the first is answered.
-        states = [f"{n} " + "drip " * (500 + 200 * n) for n in range(8)]
-        calls = [pool.submit(client.post, ROUTE, json=REQUEST | {"state": state}) for state in states]
-        wait_until(lambda: any(call.done() for call in calls))
+        def under_way(word):
+            """Eight requests, shared among the replicas, once the first is answered."""
+            states = [f"{n} " + f"{word} " * (500 + 200 * n) for n in range(8)]
+            calls = [pool.submit(client.post, ROUTE, json=REQUEST | {"state": state}) for state in states]
+            wait_until(lambda: any(call.done() for call in calls))
+            return calls
+
+        calls = under_way("drip")
         kill_a_worker(cluster)
         assert [call.result().status_code for call in calls] == [200] * 8
         assert client.get("/health").status_code == 200
         wait_until(lambda: metrics(client)["forkscore_computed_tokens_total",] > 5000)
 
-        last = pool.submit(client.post, ROUTE, json=REQUEST | {"state": "leak " * 2500})
-        time.sleep(0.05)  # for it to arrive
+        calls = under_way("leak")
         server.terminate()
-        assert (last.result().status_code, server.wait(PATIENCE)) == (200, 130)
+        assert [call.result().status_code for call in calls] == [200] * 8 and server.wait(PATIENCE) == 130
         with pytest.raises(httpx2.TransportError):
             client.get("/health")
 

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -85,14 +86,14 @@ def serve(
     limits = Limits(max_body_mib, max_depth, max_questions, max_request_tokens)
     loopback_only = not (access.keys or no_auth)
     if ray is not None:
-        from engine.server.ray.app import application, running
+        from engine.server.ray.app import front, models, running
 
         if not port:
             raise SettingError("--ray needs a fixed --port")
         _, (address, *_) = resolve(host, port, loopback_only=loopback_only)
         with (
             cluster.on_cluster(ray, replicas, load) as (share, load),
-            running(application(load, share, access, limits, writer), address, port),
+            running(models(load, share), partial(front, access, limits, writer), address, port),
         ):
             print(f"Serving {load['model']} at {url_at(address, port)} on the head node", file=sys.stderr)
             threading.Event().wait()  # for a signal

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from engine.cluster import Share
-from engine.errors import EngineError, SettingError, UnavailableError
+from engine.errors import EngineError, SettingError
 from engine.harness import journal
 from engine.harness.receipts import Receipts
 from engine.server.access import KEYS_VARIABLE, Access, read_keys
@@ -25,7 +25,7 @@ from engine.server.app import create_app
 from engine.server.limits import DEEPEST, Limits
 from engine.server.ray.fleet import REPORT_SECONDS, Fleet, Model, stay_on_loopback
 
-NAME = "forkscore"
+_FRONT, _MODELS = "forkscore", "forkscore-models"
 
 # Ray holds nothing back: an engine batches what it is given, and its own queue refuses the excess.
 _ONGOING = 100_000
@@ -34,7 +34,7 @@ _ROUTER: dict[str, Any] = {"request_router_class": "engine.server.ray.router.Con
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": _ONGOING,
     "max_constructor_retry_count": 1,
-    "graceful_shutdown_timeout_s": 600,
+    "graceful_shutdown_timeout_s": 60,
     "logging_config": _LOGGING,
 }
 
@@ -50,8 +50,6 @@ class Front:
         fleet = Fleet(replicas)
         await fleet.refresh()
         while fleet.unavailable:
-            if serve.status().applications[serve.get_replica_context().app_name].status == "DEPLOY_FAILED":
-                raise UnavailableError("the model did not load")
             await asyncio.sleep(REPORT_SECONDS / 10)
             await fleet.refresh()
         self._watch = asyncio.create_task(fleet.watch())
@@ -61,47 +59,57 @@ class Front:
         return self._app
 
 
-def application(
-    load: dict[str, Any], share: Share, access: Access, limits: Limits, receipts: Receipts | None
-) -> serve.Application:
+def models(load: dict[str, Any], share: Share) -> serve.Application:
     """`load` holds the arguments of `Engine.load`."""
-    model = serve.deployment(
+    return serve.deployment(
         Model,
         num_replicas=share.replicas,
         ray_actor_options=share.actor_options,
         request_router_config=RequestRouterConfig(**_ROUTER),
         **_COMMON,
-    )
-    # One front, since it remembers where conversations are; on the head, so that it outlives any worker.
+    ).bind(load)
+
+
+def front(
+    access: Access, limits: Limits, receipts: Receipts | None, replicas: serve.Application | DeploymentHandle
+) -> serve.Application:
+    """Only one, since it remembers where conversations are; on the head, to outlive any worker."""
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    front = serve.deployment(Front, ray_actor_options=on_head, **_COMMON)
-    return front.bind(model.bind(load), access, limits, receipts)
+    return serve.deployment(Front, ray_actor_options=on_head, **_COMMON).bind(
+        replicas, access, limits, receipts
+    )
 
 
 @contextmanager
-def running(app: serve.Application, host: str, port: int) -> Iterator[None]:
-    """Serve `app` from the head node of the cluster that this process has joined."""
+def running(
+    replicas: serve.Application, before: Callable[[DeploymentHandle], serve.Application], host: str, port: int
+) -> Iterator[None]:
+    """Serve from the head node of the cluster that this process has joined.
+
+    The front is an application apart, so that it can finish its requests while the replicas still run.
+    """
     if serve.status().proxies:  # it would keep its own address, which may be open to anyone
         raise SettingError("Serve already runs on this cluster: stop it, or add to it with `serve deploy`")
     logging.getLogger("ray.serve").disabled = True
     try:
         try:
             serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_LOGGING)
-            serve.run(app, name=NAME)
+            serve.run(before(serve.run(replicas, name=_MODELS, route_prefix=None)), name=_FRONT)
         except (RuntimeError, RayError, RayServeException) as error:
             raise EngineError(f"Ray could not start the server: {_cause(error)}") from None
         yield
     finally:
-        serve.delete(NAME)  # unlike a shutdown, this finishes the requests under way
+        serve.delete(_FRONT)
+        serve.delete(_MODELS)
         if not serve.status().applications:
             serve.shutdown()
 
 
 def _cause(error: Exception) -> str:
     """The message at the end of the traceback that Ray keeps, as text, for a deployment or for the proxy."""
-    app = serve.status().applications.get(NAME)
-    said = (each.message for each in app.deployments.values() if "Error: " in each.message) if app else ()
-    return re.split(r"^[\w.]+Error: ", next(iter(said), str(error)), flags=re.MULTILINE)[-1].strip()
+    parts = (part for app in serve.status().applications.values() for part in app.deployments.values())
+    said = next((part.message for part in parts if "Error: " in part.message), str(error))
+    return re.split(r"^[\w.]+Error: ", said, flags=re.MULTILINE)[-1].strip()
 
 
 class Arguments(BaseModel):
@@ -134,4 +142,4 @@ def build(args: Arguments) -> serve.Application:
     load = args.load | {"model": args.model, "device": args.device, "max_request_tokens": limits.tokens}
     receipts = Receipts(args.receipts, keep_state=args.keep_state) if args.receipts else None
     share = Share(args.replicas, args.cpus, gpus=int(args.device == "cuda"))
-    return application(load, share, access, limits, receipts)
+    return front(access, limits, receipts, models(load, share))
