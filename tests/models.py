@@ -52,6 +52,7 @@ FAMILIES = {
     "llama": ("SmolLM2-135M", {}),
     "llama3": ("SmolLM2-135M", {"rope_parameters": LLAMA3 | SCALED, "attention_bias": True}),
     "mistral": ("SmolLM2-135M", {"model_type": "mistral", "sliding_window": None}),
+    "smollm3": ("SmolLM3-3B", {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1]}),
     "qwen2": ("Qwen2.5-1.5B", {"tie_word_embeddings": False}),
     "qwen3": ("Qwen3-0.6B", {}),
     "qwen3-yarn": ("Qwen3-0.6B", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0} | SCALED}),

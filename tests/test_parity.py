@@ -99,6 +99,12 @@ def test_parity_notices_a_lost_position_offset(family, tmp_path):
     assert error(scheduler_for(decoder, 1024), tiny(family), forked_prompts(70, [1, 2, 65])) > 10 * TOLERANCE
 
 
+def test_parity_notices_rope_in_a_layer_that_has_none(tmp_path):
+    decoder = decoder_for(tiny("smollm3"), tmp_path)
+    decoder.config = replace(decoder.config, rotary=(True,) * 3)
+    assert error(scheduler_for(decoder), tiny("smollm3"), forked_prompts(70, [1, 2, 65])) > 10 * TOLERANCE
+
+
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("family", ["llama", "qwen3", "hybrid"])
 def test_bf16_is_no_further_from_fp32_than_transformers(family, path, tmp_path):

@@ -13,7 +13,7 @@ from engine.errors import ModelError, UnimplementedError
 from engine_kernels.layout import TAIL
 
 _HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", *_HYBRIDS)
+_FAMILIES = ("llama", "mistral", "smollm3", "qwen2", "qwen3", "qwen3_moe", *_HYBRIDS)
 _STATIC_ROPES = ("linear", "llama3", "yarn")  # the others change their frequencies with the prompt's length
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 _UNSTATED_CONTEXT = 32_768  # Mamba and BLOOM have no position table; this is the wire contract's limit
@@ -59,6 +59,7 @@ class Config:
     qk_norm: bool
     frequencies: tuple[float, ...]  # of the rope, one per rotated pair
     rope_scale: float
+    rotary: tuple[bool, ...]  # per layer: whether its attention applies the rope; some of SmolLM3's do not
     delta: DeltaConfig | None  # set for the hybrid family, which also gates attention and stores norms less 1
     moe: MoeConfig | None
     fp8_block: tuple[int, int] | None  # the rows and columns that share a scale, in an FP8 checkpoint
@@ -101,10 +102,19 @@ def read_config(folder: Path) -> Config:
         qk_norm=family.startswith("qwen3"),
         frequencies=tuple(frequencies.tolist()),
         rope_scale=rope_scale,
+        rotary=_rotary(text),
         delta=_delta(text) if family in _HYBRIDS else None,
         moe=_moe(text) if getattr(text, "num_experts", 0) else None,
         fp8_block=_fp8_block(outer),
     )
+
+
+def _rotary(text: Any) -> tuple[bool, ...]:
+    if text.model_type != "smollm3":
+        return (True,) * text.num_hidden_layers
+    if len(text.no_rope_layers) < text.num_hidden_layers:
+        raise ModelError("config.json has fewer entries in no_rope_layers than it has layers")
+    return tuple(map(bool, text.no_rope_layers[: text.num_hidden_layers]))  # despite the name, 1 means rope
 
 
 def _delta(text: Any) -> DeltaConfig:

@@ -53,16 +53,19 @@ class Decoder:
         ops, eps, layers = self.kernels, self.config.eps, self.weights.layers
         angles = layout.positions[:, None] * self._frequencies
         rope = angles.cos() * self.config.rope_scale, angles.sin() * self.config.rope_scale
+        rotary = self.config.rotary
+        no_rope = rope if all(rotary) else (torch.ones_like(angles), torch.zeros_like(angles))
         pasts = (_join([part[i] for part in memory.past], kv) for i, kv in enumerate(memory.kv))
         attention_memory = zip(memory.kv, pasts, strict=True)
         recurrent_memory = zip(memory.states, memory.tails, strict=True)
 
         residual = self.weights.embedding.index_select(0, layout.tokens).float()
-        for layer in layers:
+        for layer, has_rope in zip(layers, rotary, strict=True):
             before_layer()
             x = ops.normalize(residual, layer.mixer_norm, eps, layer.mixer_dtype)
             if isinstance(layer.mixer, Attention):
-                x = self._attention(layer.mixer, x, *rope, *next(attention_memory), layout)
+                cos, sin = rope if has_rope else no_rope
+                x = self._attention(layer.mixer, x, cos, sin, *next(attention_memory), layout)
             else:
                 x = self._delta_net(layer.mixer, x, *next(recurrent_memory), layout)
             if layer is layers[-1]:  # nothing reads the other rows again
