@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 
 from engine import Engine
 
@@ -10,6 +11,15 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 torch.set_num_threads(1)  # the models are tiny, and idle workers would only spin
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so it must precede their import
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_user_cache(tmp_path_factory):
+    """Tests and the commands that they start share the user's downloaded models, and no other cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

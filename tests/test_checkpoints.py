@@ -16,7 +16,7 @@ from engine.model import fit, generic_load
 from engine.model.checkpoint import Checkpoint, Stored, stored_tensors
 from engine.model.config import read_config
 from engine.model.loader import Loader
-from engine.model.revision import fingerprint
+from engine.model.revision import sampled_fingerprint
 from engine.model.source import Source
 from engine.runtime.settings import Settings
 from engine.runtime.startup import require_room, start
@@ -245,13 +245,13 @@ def test_the_loader_takes_every_tensor_of_a_real_shape(tmp_path):
     assert loader.load().bytes == pytest.approx(fit.Census.of(tensors).bytes(torch.bfloat16, None), rel=1e-3)
 
 
-def test_the_fingerprint_follows_the_weights_and_not_the_files(tmp_path):
+def test_the_sampled_fingerprint_follows_the_weights_and_not_the_files(tmp_path):
     model = tiny("qwen3")
     tensors = model.state_dict()
     name = "model.layers.1.self_attn.v_proj.weight"
 
     def of(folder, tensors, **options):
-        return fingerprint(Source(folder, save(tmp_path / folder, model, tensors, **options)))
+        return sampled_fingerprint(Source(folder, save(tmp_path / folder, model, tensors, **options)))
 
     assert of("a", tensors) == of("b", tensors, shards=3, transformers_version="9")
     assert of("a", tensors) != of("c", tensors | {name: tensors[name] * 1.01})

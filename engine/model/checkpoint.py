@@ -14,6 +14,7 @@ from torch import Tensor
 
 from engine.errors import ModelError
 
+INDEX = "model.safetensors.index.json"
 _UNUSED = ("visual.", "mtp.")  # the vision tower, and the draft head for speculative decoding
 # Some versions of transformers save a fine-tuned wrapper with the second part three times.
 _PREFIX = re.compile(r"^(model\.)?(language_model\.)*")
@@ -34,7 +35,7 @@ def refuse_tensors(fault: str, stored: Iterable[str]) -> None:
 
 
 def shards(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX
     names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
     return [folder / name for name in sorted(set(names))]
 

@@ -13,14 +13,13 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.utils import tqdm
 
 from engine.errors import ModelError
-from engine.model.checkpoint import Header, itemsize_of
+from engine.model.checkpoint import INDEX, Header, itemsize_of
 
 _ADVICE = {
     "model": "Name a hub id or a folder of safetensors with --model (in Python, Engine.load(model)).",
     "adapter": "Name a PEFT LoRA's hub id or folder with --adapter (in Python, adapter=).",
 }
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Repo:
 
     def weight_files(self) -> list[str]:
         """The model's safetensors. An index can give them any names."""
-        shards = self.read_json(_INDEX).get("weight_map")
+        shards = self.read_json(INDEX).get("weight_map")
         return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ["model.safetensors"]
 
     def missing(self, paths: Iterable[str]) -> list[str]:

@@ -1,22 +1,56 @@
-"""A fingerprint of a model, the same wherever its files lie and however they are sharded."""
+"""Fingerprints of a model, which are the same wherever its files lie."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from engine.model.checkpoint import shards
+from engine.errors import ModelError
+from engine.model.checkpoint import INDEX, shards
+from engine.model.filehash import file_hash
 from engine.model.source import Source
 
+_READERS = 8  # files or tensors hashed at once
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _SAMPLE = 64  # bytes from the start, the middle and the end of each tensor
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 
 
 def fingerprint(source: Source, tensors: Mapping[str, Tensor] | None = None) -> str:
-    """Of the config, a sample of every tensor, and the adapter. Calibrations depend on this exact form."""
+    """Of every byte of the config, the weights and the adapter. Calibrations depend on this exact form.
+
+    tensors: the weights, if they do not come from the source's files. They are read whole on every call.
+    """
+    folder = source.folder
+    try:
+        files = {"config.json": folder / "config.json"}
+        if tensors is None:
+            # Where a folder has both, the tree pass reads the index and transformers the single file.
+            entries = filter(Path.exists, (folder / "model.safetensors", folder / INDEX))
+            files |= {os.path.relpath(path, folder): path for path in (*entries, *shards(folder))}
+        if source.adapter:
+            files |= {f"adapter {name}": source.adapter / name for name in _ADAPTER_FILES}
+        with ThreadPoolExecutor(_READERS) as pool:
+            hashes = dict(zip(files, pool.map(file_hash, files.values()), strict=True))
+            if tensors is not None:
+                names = (f"tensor {name} {x.dtype} {list(x.shape)}" for name, x in tensors.items())
+                hashes |= zip(names, pool.map(_tensor_hash, tensors.values()), strict=True)
+    except (OSError, ValueError, KeyError) as error:
+        raise ModelError(f"cannot read the files of {source.name}: {error}") from error
+    return sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _tensor_hash(tensor: Tensor) -> str:
+    return sha256(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data).hexdigest()
+
+
+def sampled_fingerprint(source: Source, tensors: Mapping[str, Tensor] | None = None) -> str:
+    """Of the config, a sample of every tensor, and the adapter. Files from version 0.1.0 name this form."""
     config = json.loads((source.folder / "config.json").read_bytes())
     kept = {name: value for name, value in config.items() if name not in _INCIDENTAL}
     hashed = sha256(json.dumps(kept, sort_keys=True).encode())
