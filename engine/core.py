@@ -262,8 +262,9 @@ class Engine:
         self.close()
 
     def _prepare(self, value: Request | Mapping[str, Any], scope: str) -> _Call:
+        _require_text(scope)
         request = parse_request(value)
-        prompt = self.prompter.encode(request, self._max_request_tokens)
+        prompt = self.prompter.encode(request, self._max_request_tokens, scope=scope)
         token_ids = tuple(dict.fromkeys(token for labels in prompt.labels for token in labels))
         column = {token: at for at, token in enumerate(token_ids)}
         preamble = min(self.prompter.preamble, len(prompt.prefix))
@@ -273,6 +274,7 @@ class Engine:
         return _Call(request, job, columns, prompt.readings)
 
     def _prepare_tokens(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], scope: str) -> Job:
+        _require_text(scope)
         lists = [prompt if isinstance(prompt, list) else list(map(index, prompt)) for prompt in prompts]
         if not all(lists):
             raise RequestError(f"prompt {lists.index([])} is empty")
@@ -287,8 +289,6 @@ class Engine:
 
     def _check(self, job: Job) -> None:
         """Refuse here what would otherwise fail on the device, and take other requests with it."""
-        if not isinstance(job.scope, str):
-            raise RequestError(f"scope must be a string, not {type(job.scope).__name__}")
         if job.tokens > self._max_request_tokens:
             limit = self._max_request_tokens
             raise TooLongError(f"the request has {job.tokens:,} distinct tokens, and the limit is {limit:,}")
@@ -314,6 +314,11 @@ class Engine:
             setup=self.setup,
             usage=Usage(input_tokens=call.job.tokens, x_cached_tokens=call.job.cached_tokens),
         )
+
+
+def _require_text(scope: object) -> None:
+    if not isinstance(scope, str):
+        raise RequestError(f"scope must be a string, not {type(scope).__name__}")
 
 
 def _attempt(step: Callable[[Any], _T], value: object) -> _T | EngineError:

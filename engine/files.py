@@ -17,7 +17,7 @@ from engine.model.refusals import refuse_unreadable
 from engine.model.source import Source
 from engine.prompt import Prompter, PromptWriter
 from engine.prompt.decision import DecisionPrompter, Recipe
-from engine.prompt.tokenizer import has_tokenizer, load_tokenizer
+from engine.prompt.tokenizer import has_tokenizer, load_tokenizer, tokenizer_hash
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -149,12 +149,17 @@ class ModelFiles:
     def _tokenizer(self) -> "TokenizersBackend":
         return load_tokenizer(self.source.folder, trust_remote_code=self.trust_remote_code)
 
+    @cached_property
+    def _tokenizer_hash(self) -> str:
+        return tokenizer_hash(self.source.folder)
+
     def prompter(self, context: int) -> PromptWriter:
         """For prompts of at most `context` tokens."""
+        tokenizer, hashed = self._tokenizer, self._tokenizer_hash
         try:
             if self.recipe:
-                return DecisionPrompter(self._tokenizer, self.recipe, context, self.orders)
-            return Prompter(self._tokenizer, context, self.orders)
+                return DecisionPrompter(tokenizer, self.recipe, context, self.orders, tokenizer_hash=hashed)
+            return Prompter(tokenizer, context, self.orders, tokenizer_hash=hashed)
         except TemplateError as error:
             raise ModelError(f"Cannot use the chat template in {self.source.folder}: {error}") from error
 

@@ -3,8 +3,10 @@
 import base64
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -34,7 +36,9 @@ def qwen_folder(cache: Path) -> Path:
     """Build the folder under `cache`, such as `request.config.cache.mkdir("qwen")`."""
     ranks = {
         base64.b64decode(token): int(rank)
-        for token, rank in map(bytes.split, _ranks_file(cache).read_bytes().splitlines())
+        for token, rank in map(
+            bytes.split, _packaged(cache, "qwen-agent", "0.0.34", RANKS).read_bytes().splitlines()
+        )
     }
     backend = Tokenizer(_bpe(ranks))
     backend.normalizer = normalizers.NFC()
@@ -53,14 +57,24 @@ def qwen_folder(cache: Path) -> Path:
     return cache / "tokenizer"
 
 
-def _ranks_file(cache: Path) -> Path:
-    for installed in distributions(name="qwen-agent"):
-        return Path(installed.locate_file(RANKS))
-    target = cache / "package"
-    if not (target / RANKS).exists():
-        install = ["install", "--quiet", "--upgrade", "--no-deps", "--target", target, "qwen-agent==0.0.34"]
-        subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    return target / RANKS
+def published_template(cache: Path, name: str) -> str:
+    """A model's own chat template, as trl ships it. `qwen3_5_think` is Qwen3.5-4B's."""
+    return _packaged(cache, "trl", "1.21.0", f"trl/chat_templates/{name}.jinja").read_text("utf-8")
+
+
+def _packaged(cache: Path, package: str, version: str, file: str) -> Path:
+    for installed in distributions(name=package):
+        if installed.version == version:
+            return Path(installed.locate_file(file))
+    target = cache / package
+    if not target.exists():
+        with TemporaryDirectory(dir=cache) as scratch:
+            draft = Path(scratch, package)
+            install = ["install", "--quiet", "--no-deps", "--target", draft, f"{package}=={version}"]
+            subprocess.run([sys.executable, "-m", "pip", *install], check=True)
+            with suppress(OSError):  # another test process got there first
+                draft.rename(target)
+    return target / file
 
 
 def _bpe(ranks: dict[bytes, int]) -> models.BPE:

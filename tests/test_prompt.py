@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
-from qwen_vocab import TEMPLATE, qwen_folder
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from qwen_vocab import TEMPLATE, published_template, qwen_folder
+from transformers import PreTrainedTokenizerFast
 from vocabularies import INST, save, sentencepiece, single_bytes, unigram
 
 from engine.errors import ModelError, RequestError, TooLongError
 from engine.files import ModelFiles
 from engine.model.source import Source
 from engine.prompt import Prompter, encoder, seams, wording
+from engine.prompt.tokenizer import load_tokenizer
 from engine.runtime.tree import TokenTree
 from engine.schema import Choice, Noul, Request, Score
 
@@ -39,7 +40,7 @@ class Model:
 
     @classmethod
     def load(cls, folder):
-        return cls(load_prompter(folder), AutoTokenizer.from_pretrained(folder))
+        return cls(load_prompter(folder), load_tokenizer(Path(folder)))
 
     def encode(self, state, question=WET):
         return self.prompter.encode(Request(state=state, questions={"q": question}))
@@ -187,7 +188,7 @@ def test_threads_agree_while_the_memo_turns_over(smol, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(busy.ids, states)) == expected
     busy.ids("word " * 3000 + "x" * 20_000)
-    assert not busy.prompter._encoder._memo
+    assert not busy.prompter._encoder._memos
 
 
 def assert_controls_come_only_from_the_template(model):
@@ -250,6 +251,45 @@ def test_one_bos_where_expected(tmp_path, template, adds_bos, count):
     assert ids.count(bos) == ids[:1].count(bos) == count
     assert model.text("").count(wording.SYSTEM) == 1
     assert model.text("").endswith("The answer is")
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [
+        ("qwen3_5_think", "<think>\n\n</think>\n\n"),
+        ("qwen3_5_nothink", "<think>\n\n</think>\n\n"),
+        ("qwen3_6", "<think>\n\n</think>\n\n"),
+        ("qwen3_8", "<think>\n\n</think>\n\n"),
+        ("qwen3", "<think>\n\n</think>\n\n"),
+        ("qwen3_instruct_2507", ""),
+        ("qwen2_5", ""),
+    ],
+)
+def test_qwens_own_chat_templates(qwen, request, monkeypatch, name, opening):
+    template = published_template(request.config.cache.mkdir("qwen"), name)
+    monkeypatch.setattr(qwen.tokenizer, "chat_template", template)
+    model = Model(Prompter(qwen.tokenizer, CONTEXT), qwen.tokenizer)
+    rng = random.Random(5)
+    for _ in range(20):
+        ids = model.ids(noise(rng, 20), random_question(rng))
+        assert ids == model.whole(model.prompter.decode(ids))
+    system = f"<|im_start|>system\n{wording.SYSTEM}<|im_end|>\n<|im_start|>user\n"
+    user, _, reply = model.text("Rain").removeprefix(system).partition("<|im_end|>\n<|im_start|>assistant\n")
+    assert user.startswith("# Evidence\nRain\n\n# Criterion\nIs it wet?")
+    assert reply == opening + wording.CUE
+    turns = [{"role": "system", "content": wording.SYSTEM}, {"role": "user", "content": user}]
+    theirs = qwen.tokenizer.apply_chat_template(
+        turns, add_generation_prompt=True, enable_thinking=False, tokenize=False
+    )
+    assert model.text("Rain") == theirs + wording.CUE
+    assert_controls_come_only_from_the_template(model)
+
+
+def test_qwens_template_that_always_thinks_is_refused(qwen, request, monkeypatch):
+    template = published_template(request.config.cache.mkdir("qwen"), "qwen3_thinking_2507")
+    monkeypatch.setattr(qwen.tokenizer, "chat_template", template)
+    with pytest.raises(ModelError, match="<think> open"):
+        Prompter(qwen.tokenizer, CONTEXT)
 
 
 def test_a_template_that_drops_the_system_turn_still_gets_the_line(tmp_path):

@@ -27,8 +27,11 @@ class PromptWriter(Protocol):
     temperatures: Mapping[str, float]  # by question type, where not 1
     raw: RawPrompter
 
-    def encode(self, request: Request, max_tokens: int = ...) -> Prompt:
-        """Raises TooLongError as soon as a prompt is over the context, or the tree over `max_tokens`."""
+    def encode(self, request: Request, max_tokens: int = ..., *, scope: str = "") -> Prompt:
+        """Raises TooLongError as soon as a prompt is over the context, or the tree over `max_tokens`.
+
+        Calls in different scopes share no remembered text.
+        """
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text the model reads, control tokens included."""

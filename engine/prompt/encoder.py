@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from engine.errors import TooLongError
 from engine.prompt.cancel import stop_if_abandoned
+from engine.prompt.memo import current_scope
 from engine.prompt.seams import split
 
 # Goes before each piece and is then dropped, so that SentencePiece does not take the piece for the start
@@ -23,7 +24,7 @@ WINDOW_SLACK_TOKENS = 8  # more than a cut at an arbitrary place adds
 class TextEncoder:
     """Tokenises text that starts at a seam. Safe from many threads.
 
-    Recent pieces are remembered, because questions repeat and conversations grow.
+    Recent pieces are remembered for each scope, because questions repeat and conversations grow.
     """
 
     def __init__(self, tokenizer: Tokenizer, control_tokens: Sequence[str]) -> None:
@@ -38,7 +39,7 @@ class TextEncoder:
             for text in control_tokens
             if (control := tokenizer.model.token_to_id(text)) is not None
         }
-        self._memo: dict[str, list[int]] = {}
+        self._memos: dict[str, dict[str, list[int]]] = {}  # by scope
         self._memo_bytes = 0
 
     def encode(self, texts: Iterable[str]) -> Iterator[list[int]]:
@@ -66,13 +67,15 @@ class TextEncoder:
                     )
 
     def _look_up(self, pieces: list[str]) -> dict[str, list[int]]:
-        memo = self._memo  # only ever added to; another thread may swap in a fresh one
+        scope = current_scope()
+        # A memo is only ever added to; another thread may swap in a fresh set of them.
+        memo = {} if scope is None else self._memos.setdefault(scope, {})
         for new in _batches({piece for piece in pieces if piece not in memo}):
             for piece, ids in zip(new, self._tokenize(new), strict=True):
                 memo[piece] = ids
                 self._memo_bytes += 160 + len(piece) + 40 * len(ids)  # as Python objects
             if self._memo_bytes > MEMO_BYTES:
-                self._memo, self._memo_bytes = {}, 0
+                self._memos, self._memo_bytes = {}, 0
         return memo
 
     def _tokenize(self, pieces: list[str]) -> list[list[int]]:

@@ -3,13 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
 from engine.prompt.encoder import TextEncoder
+from engine.prompt.memo import memoized
 
 MAX_LETTERED = 26
 NAME_CHARS = 128  # of a name, searched for words
@@ -29,7 +29,7 @@ class Labeller:
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, letters: Mapping[int, str]) -> None:
         self.letters = [Label(text, token) for token, text in letters.items()]
         self._tokenizer, self._encoder = tokenizer, encoder
-        self._start_of = lru_cache(MEMO_WORDS)(self._find_start)
+        self._start_of = memoized(self._find_start, MEMO_WORDS)
 
     def first_words(self, names: Sequence[str]) -> list[int] | None:
         """The token that would start each name as a reply, if those tell all the names apart."""

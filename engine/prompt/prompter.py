@@ -1,15 +1,18 @@
 """A request as one shared prefix and a suffix per reading of each question."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from itertools import chain, islice, tee
 from typing import TYPE_CHECKING, NamedTuple
 
 from engine.defaults import MAX_REQUEST_TOKENS
+from engine.digest import digest
 from engine.errors import RequestError
 from engine.prompt import wording
 from engine.prompt.base import Prompt
 from engine.prompt.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder
 from engine.prompt.labels import MAX_LETTERED, Label, Labeller
+from engine.prompt.memo import memo_scope
 from engine.prompt.orders import option_orders
 from engine.prompt.raw import RawPrompter
 from engine.prompt.tally import Tally, require_within
@@ -32,9 +35,15 @@ class _Branch(NamedTuple):
 class Prompter:
     """Writes prompts for one model. Safe from many threads."""
 
-    def __init__(self, tokenizer: "TokenizersBackend", context: int, orders: int | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: "TokenizersBackend",
+        context: int,
+        orders: int | None = None,
+        *,
+        tokenizer_hash: str = "",
+    ) -> None:
         self.context = context
-        self.version = f"{wording.PROMPT_VERSION}/orders={orders or 'default'}"
         self._orders = orders
         self.temperatures: Mapping[str, float] = {}
         self._tokenizer = tokenizer.backend_tokenizer
@@ -43,9 +52,15 @@ class Prompter:
         self._encoder = TextEncoder(self._tokenizer, control_tokens(tokenizer))
         self._labeller = Labeller(self._tokenizer, self._encoder, self._template.letters)
         self.raw = RawPrompter(tokenizer, self._encoder, context)
+        tokens = digest([tokenizer_hash, control_tokens(tokenizer), asdict(self._template)])
+        self.version = f"{wording.PROMPT_VERSION}/orders={orders or 'default'}/{tokens[:12]}"
 
-    def encode(self, request: Request, max_tokens: int = MAX_REQUEST_TOKENS) -> Prompt:
+    def encode(self, request: Request, max_tokens: int = MAX_REQUEST_TOKENS, *, scope: str = "") -> Prompt:
         """Raises TooLongError as soon as a prompt is over the context, or the tree over `max_tokens`."""
+        with memo_scope(scope):
+            return self._encode(request, max_tokens)
+
+    def _encode(self, request: Request, max_tokens: int) -> Prompt:
         # Writing out a huge state takes several copies of it, and its opening is nearly always proof enough.
         opening = wording.opening(request.state, 2 * SUSPECT_BYTES_PER_TOKEN * self.context)
         self._encoder.refuse_if_huge("The state", [opening], self.context)

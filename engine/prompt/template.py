@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from jinja2 import TemplateError
 
 from engine.errors import ModelError
+from engine.prompt.date import with_fixed_date
 from engine.prompt.encoder import ANCHOR
 from engine.prompt.wording import CUE, EVIDENCE, KEYWORD_CUE, SYSTEM
 from engine.schema import MAX_OPTIONS
@@ -98,9 +99,14 @@ def _around_request(tokenizer: "TokenizersBackend") -> tuple[str, str]:
 def render_chat(tokenizer: "TokenizersBackend", turns: Iterable[tuple[str, str]]) -> str:
     """Turns of (role, content), up to where the assistant answers without thinking."""
     messages = [{"role": role, "content": content} for role, content in turns]
+    template = with_fixed_date(tokenizer.get_chat_template())
     return str(
         tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            messages,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
         )
     )
 

@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -13,6 +13,7 @@ from engine.errors import RequestError
 from engine.prompt.cancel import stop_if_abandoned
 from engine.prompt.decision.fences import SPLIT, Fences, offsets
 from engine.prompt.encoder import TextEncoder
+from engine.prompt.memo import memoized
 from engine.prompt.seams import PIECE_CHARS
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class FencedEncoder:
             if token.normalized and token.content in fences.controls and at != tokenizer.unk_token_id
         }
         self.reach = 32 + len(fences.controls[0])  # characters looked at on either side of a cut
-        self._remembered = lru_cache(MEMO_PIECES)(self._tokenize)
+        self._remembered = memoized(self._tokenize, MEMO_PIECES)
 
     def encode(self, text: str, start: int = 0) -> list[int]:
         """The tokens of `text` from a cut on. The text ends before any MARK."""

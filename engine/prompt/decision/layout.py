@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.runtime import Context
 
+from engine.prompt.date import with_fixed_date
 from engine.prompt.decision.fences import FORGED, Fences, restore_fences
 from engine.prompt.decision.recipe import Recipe
 from engine.prompt.decision.sandbox import limited, render, sandbox
@@ -59,7 +60,7 @@ class TemplateLayout:
         try:
             tree = environment.parse(source)
             variables = meta.find_undeclared_variables(tree)
-            self._template = limited(environment, _with_joints(environment.parse(source)))
+            self._template = limited(environment, _with_joints(environment.parse(with_fixed_date(source))))
         except TemplateSyntaxError as error:
             raise recipe.refusal(f"line {error.lineno} of the template: {error.message}") from None
         if "questions" in variables:

@@ -16,6 +16,7 @@ from engine.prompt.decision.layout import ChatLayout, Layout, Listing, TemplateL
 from engine.prompt.decision.recipe import KINDS, Recipe
 from engine.prompt.decision.trial import sample_prompts
 from engine.prompt.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder
+from engine.prompt.memo import memo_scope
 from engine.prompt.orders import option_orders
 from engine.prompt.raw import RawPrompter
 from engine.prompt.tally import Tally, require_within
@@ -36,7 +37,13 @@ class DecisionPrompter:
     """Writes the prompts that transformers' decision pipeline would. Safe from many threads."""
 
     def __init__(
-        self, tokenizer: "TokenizersBackend", recipe: Recipe, context: int, orders: int | None = None
+        self,
+        tokenizer: "TokenizersBackend",
+        recipe: Recipe,
+        context: int,
+        orders: int | None = None,
+        *,
+        tokenizer_hash: str = "",
     ) -> None:
         self.context, self._orders = context, orders or 1
         self._tokenizer, self._noul_options = tokenizer.backend_tokenizer, recipe.settings.noul_options
@@ -66,12 +73,16 @@ class DecisionPrompter:
         self.preamble = len(encoder.encode(first[: encoder.last_cut(first, shared_chars(first, last))]))
         words = [recipe.template is None, layout.source, sorted(tokenizer.special_tokens_map.items())]
         labels = [self._labels, self._label_ids, self._noul_options]
-        self.version = digest(
-            [WRITER_VERSION, words, fences.controls, labels, self.temperatures, self._orders]
-        )
+        name = digest([WRITER_VERSION, words, fences.controls, labels, self.temperatures, self._orders])
+        tokens = digest([tokenizer_hash, encoder.encode(first)])
+        self.version = f"{name}/{tokens[:12]}"
 
-    def encode(self, request: Request, max_tokens: int = MAX_REQUEST_TOKENS) -> Prompt:
+    def encode(self, request: Request, max_tokens: int = MAX_REQUEST_TOKENS, *, scope: str = "") -> Prompt:
         """Raises TooLongError as soon as a prompt is over the context, or the tree over `max_tokens`."""
+        with memo_scope(scope):
+            return self._encode(request, max_tokens)
+
+    def _encode(self, request: Request, max_tokens: int) -> Prompt:
         opening = wording.opening(request.state, 2 * SUSPECT_BYTES_PER_TOKEN * self.context)
         self._refuse_if_huge("The state", opening)
         draft, fork = self._draft(request.state), _Fork(max_tokens)
