@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 def evaluate(
     file: casefile.Cases,
     questions: casefile.Questions = None,
+    state_column: casefile.StateColumn = None,
+    id_column: casefile.IdColumn = None,
+    encoding: casefile.Encoding = None,
     as_json: casefile.Json = False,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a page with plots and the worst mistakes.")
@@ -37,7 +40,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy, calibration and latency on labelled cases."""
     from engine.cli.scorecard import print_report
-    from engine.evaluation.cases import holds_receipts, read_cases, rows_of
+    from engine.evaluation.cases import holds_receipts, rows_of
     from engine.evaluation.page import check_destination, write_page
     from engine.evaluation.report import build_report
 
@@ -45,9 +48,9 @@ def evaluate(
     if not 0 <= max_error < 1:
         raise SettingError("--max-error is a share from 0 to under 1, such as 0.05")
     if html is not None:
-        check_destination(html)
+        check_destination(html, [file, questions, loading.calibration, loading.template])
     notes: list[str] = []
-    cases = read_cases(file, questions)
+    cases = casefile.read(file, questions, state_column, id_column, encoding)
     cases = _keep([case for case in cases if case.gold], cases, "no label", notes)
     if not cases:
         raise SettingError(
@@ -104,8 +107,8 @@ def _asked(
             return run_cases(decider, cases, resume=resume), None
         answers, flipped = run_with_flips(decider, cases, resume=resume)
     notes.append("Flips cover choices only: a noul's sides are fixed, and a score's order is its meaning.")
-    if any(flipped) and answers[0].calibrated:
-        notes.append("A reordered choice is a new wording, so it gets no fitted bias. That can add flips.")
+    if any(flipped) and (answers[0].calibration or answers[0].calibrated):
+        notes.append("A reordered choice is a new wording, so it is not calibrated. That can add flips.")
     return answers, flipped
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from engine.cli import casefile
 from engine.cli.text import printable
 from engine.errors import SettingError
 
@@ -28,8 +29,12 @@ def label(
     ] = None,
     source: Annotated[
         Path | None,
-        Option("--from", metavar="FILE", help="CSV or JSON Lines with id, label and optionally question."),
+        Option(
+            "--from", metavar="FILE", help="A table or JSON Lines with id, label and optionally question."
+        ),
     ] = None,
+    id_column: casefile.IdColumn = None,
+    encoding: casefile.Encoding = None,
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Attach outcomes to receipts, and show how often each gate acted or abstained."""
@@ -38,8 +43,11 @@ def label(
 
     if source is not None and receipt is not None:
         raise SettingError("give either ID and LABEL, or --from, not both")
+    if source is None and (id_column or encoding):
+        raise SettingError("--id-column and --encoding say how to read a file, so give it as --from")
     if source is not None:
-        outcomes = [row._replace(question=row.question or question) for row in read_outcomes(source)]
+        rows = read_outcomes(source, id_column, encoding)
+        outcomes = [row._replace(question=row.question or question) for row in rows]
         if not outcomes:
             raise SettingError(f"{source} holds no labels")
     elif receipt is not None and outcome is not None:

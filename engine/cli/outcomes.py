@@ -1,61 +1,47 @@
 """A file of outcomes for `label`: a table or JSON Lines, with `id`, `label` and optionally `question`."""
 
-import csv
 from collections.abc import Iterator
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from engine.decode import decode_json
-from engine.errors import RequestError, SettingError
-from engine.evaluation.rows import MAX_LINE_CHARS, BadRow, is_table, read_lines
-from engine.evaluation.table import HEADER_WITHIN, find_header, read_records
+from engine.cli.casefile import tell
+from engine.datafiles.jsonlines import read_objects
+from engine.datafiles.table import Expected, Record, cell_text, column_key, is_table, read_table, take_column
+from engine.datafiles.text import BadRow
+from engine.errors import SettingError
 from engine.harness.labels import Outcome
 
-_FIELDS: dict[str, Any] = dict.fromkeys(["id", "label", "question"])
+_ADVICE = "It needs a header with the columns 'id' and 'label'; --id-column names another column of ids"
 
 
-def read_outcomes(path: Path) -> Iterator[Outcome]:
+def read_outcomes(path: Path, id_column: str | None, encoding: str | None) -> Iterator[Outcome]:
     """A row whose label is empty is left out: its outcome is not known yet."""
-    for line, row in _table(path) if is_table(path) else _objects(path):
-        if not isinstance(row, dict) or "label" not in row:
-            raise BadRow(path, line, "a line should be a JSON object with an 'id' and a 'label'")
-        receipt, label, question = map(row.get, _FIELDS)
+    id_key = id_column or "id"
+    for record in _table(path, id_column, encoding) if is_table(path) else read_objects(path, encoding):
+        if record.fault or "label" not in record.cells:
+            raise BadRow(path, record.line, record.fault or f"a line should have an {id_key!r} and a 'label'")
+        receipt, label, question = map(record.cells.get, (id_key, "label", "question"))
         if label in (None, ""):
             continue
         if not isinstance(receipt, str) or not isinstance(question, str | None):
-            raise BadRow(path, line, "'id' should be the id of a receipt, and 'question' that of a question")
-        yield Outcome(receipt, label, question, f"{path}, line {line}: ")
+            reason = f"{id_key!r} should be the id of a receipt, and 'question' that of a question"
+            raise BadRow(path, record.line, reason)
+        yield Outcome(receipt, label, question, f"{path}, line {record.line}: ")
 
 
-def _objects(path: Path) -> Iterator[tuple[int, Any]]:
-    for line, text in enumerate(read_lines(path), 1):
-        if (text := text.lstrip("\ufeff").strip()) and not text.startswith("#"):
-            try:
-                yield line, decode_json(text.encode())
-            except RequestError:
-                raise BadRow(
-                    path, line, "this is not one JSON object (a table is named .csv or .tsv)"
-                ) from None
-
-
-def _table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
-    lines, missing = read_lines(path), SettingError(f"{path} has no header with the columns 'id' and 'label'")
-    opening = list(islice(lines, HEADER_WITHIN))
+def _table(path: Path, id_column: str | None, encoding: str | None) -> Iterator[Record[dict[str, Any]]]:
+    roles = {"id": id_column or "id", "label": "label", "question": "question"}
+    known = set(map(column_key, roles.values()))
+    named = [id_column, "label"] if id_column else []
+    table = read_table(path, encoding, Expected(named, lambda cell: int(column_key(cell) in known), _ADVICE))
+    free = dict(enumerate(table.header))
     try:
-        skipped, separator = find_header(path, opening, _FIELDS)
-    except SettingError:
-        raise missing from None
-    records = read_records(path, chain(opening[skipped:], lines), separator, skipped)
-    line, names = next(records)
-    header = [name.casefold() for name in names]
-    if "id" not in header or "label" not in header:
-        raise missing
-    if max(map(header.count, _FIELDS)) > 1:
-        raise BadRow(path, line, "two columns have the same name")
-    for line, cells in records:
-        if any(cells[len(header) :]):
-            raise BadRow(path, line, f"more cells than the header has; quote text that holds {separator!r}")
-        if [cell.casefold() for cell in cells] != header:
-            yield line, {"label": ""} | dict(zip(header, cells, strict=False))
+        found = {role: at for role, name in roles.items() if (at := take_column(free, name)) is not None}
+    except SettingError as error:
+        raise SettingError(f"{table.where}: {error}") from None
+    if not {"id", "label"} <= found.keys():
+        raise SettingError(f"{table.where}: a column is missing. {_ADVICE}")
+    tell(f"{table.where}: {'; '.join(f'{role} from {table.header[at]!r}' for role, at in found.items())}.")
+    for record in table.records:
+        cells = {roles[role]: cell_text(record.cells[at]) for role, at in found.items()}
+        yield Record(record.line, cells, record.fault)

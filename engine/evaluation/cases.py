@@ -1,7 +1,6 @@
 """Labelled cases and answers to them, read from case files or receipts."""
 
-import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,10 +9,13 @@ from typing import Any
 
 from pydantic import Field
 
+from engine.datafiles.columns import Columns, Reading
+from engine.datafiles.labels import cell_label, json_label
+from engine.datafiles.rows import DEFAULT_READING, Row, read_questions, read_rows
+from engine.datafiles.table import cell_text, is_table
+from engine.datafiles.text import BadRow
 from engine.digest import digest
 from engine.errors import RequestError, SettingError
-from engine.evaluation.gold import cell_label, json_label
-from engine.evaluation.rows import BadRow, Row, is_table, read_questions, read_rows
 from engine.harness.receipts import Decision, is_receipts, read_decisions
 from engine.schema import (
     MAX_REPORTED_ERRORS,
@@ -26,8 +28,6 @@ from engine.schema import (
     validate,
     wording_hash,
 )
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Scored:
     options: list[str]
     probabilities: list[float]
     gold: int | None
+    calibrated: bool = False
 
     @cached_property
     def top(self) -> float:
@@ -89,11 +90,19 @@ class _Recorded(Response):
     latency_ms: float | None = Field(None, ge=0, allow_inf_nan=False)
 
 
-def read_cases(path: str | Path, questions_file: str | Path | None = None) -> list[Case]:
-    """Every case of a JSON Lines, CSV or receipts file. SettingError names the first bad lines."""
+def read_cases(
+    path: str | Path,
+    questions_file: str | Path | None = None,
+    reading: Reading = DEFAULT_READING,
+    tell: Callable[[str], None] | None = None,
+) -> list[Case]:
+    """Every case of a JSON Lines, table or receipts file. SettingError names the first bad lines.
+
+    `tell` is given a sentence that says which columns were used.
+    """
     path = Path(path)
     cases, faults = [], []
-    for case in _read(path, questions_file):
+    for case in _read(path, questions_file, reading, tell):
         if isinstance(case, Case):
             cases.append(case)
             continue
@@ -128,20 +137,41 @@ def rows_of(answers: Iterable[Answered]) -> list[Scored]:
     return [row for answer in answers for row in answer.rows]
 
 
-def scored_rows(case: Case, probabilities: Mapping[str, Mapping[str, float]]) -> list[Scored]:
-    """`probabilities` is by question id, then by option key. The case must have its request."""
+def scored_rows(
+    case: Case, probabilities: Mapping[str, Mapping[str, float]], calibrated: Collection[str] = ()
+) -> list[Scored]:
+    """`probabilities` is by question id, then by option key. The case must have its request.
+
+    `calibrated` holds the ids of the questions whose answers were calibrated.
+    """
     assert case.request is not None
     rows = []
     for name, question in case.request.questions.items():
         options, wording = option_keys(question), wording_hash(question)
         values = _in_order(name, options, probabilities.get(name, {}))
         gold = case.gold.get(name)
-        rows.append(Scored(case.id, case.state_hash, name, wording, question.type, options, values, gold))
+        rows.append(
+            Scored(
+                case.id,
+                case.state_hash,
+                name,
+                wording,
+                question.type,
+                options,
+                values,
+                gold,
+                name in calibrated,
+            )
+        )
     return rows
 
 
 def reply_probabilities(reply: Response) -> dict[str, dict[str, float]]:
     return {name: probabilities_of(answer) for name, answer in reply.answers.items()}
+
+
+def calibrated_questions(reply: Response) -> list[str]:
+    return [name for name, answer in reply.answers.items() if answer.x_calibrated]
 
 
 def _in_order(name: str, options: list[str], probabilities: Mapping[str, float]) -> list[float]:
@@ -153,10 +183,14 @@ def _in_order(name: str, options: list[str], probabilities: Mapping[str, float])
     return values
 
 
-def _read(path: Path, questions_file: str | Path | None) -> Iterator[Case | BadRow]:
+def _read(
+    path: Path, questions_file: str | Path | None, reading: Reading, tell: Callable[[str], None] | None
+) -> Iterator[Case | BadRow]:
     if holds_receipts(path):
         if questions_file is not None:
             raise SettingError(f"{path} holds receipts, which need no questions file")
+        if reading != DEFAULT_READING:
+            raise SettingError(f"{path} holds receipts, which have no columns or encoding to choose")
         for decision in read_decisions(path):
             try:
                 if decision.state_hash is not None:  # else the request could not even be read
@@ -164,30 +198,24 @@ def _read(path: Path, questions_file: str | Path | None) -> Iterator[Case | BadR
             except (SettingError, RequestError) as error:
                 yield BadRow(path, decision.line, error)
         return
-    warned = False
-    for row in read_rows(path, None if questions_file is None else read_questions(Path(questions_file))):
-        if isinstance(row, BadRow):
-            yield row
-            continue
+    questions = None if questions_file is None else read_questions(Path(questions_file))
+    rows = read_rows(path, questions, reading, labelled=True)
+    if tell and rows.description:
+        tell(rows.description)
+    for row in rows:
         try:
-            yield _written(row, is_table(path))
+            yield _written(row, rows.columns)
         except (SettingError, RequestError) as error:
             yield BadRow(path, row.line, error)
-            continue
-        if not warned and (warned := _numbers_a_noul(row)):
-            log.warning(
-                f"{path}, line {row.line}: a number as a noul's label is an index, so 0 means yes "
-                "and 1 means no. Write true or false to leave no doubt."
-            )
 
 
-def _numbers_a_noul(row: Row) -> bool:
-    labels = (row.fields.get("gold") or {}).items()
-    return any(type(v) in (int, float) and row.request.questions[name].type == "noul" for name, v in labels)
-
-
-def _written(row: Row, in_table: bool) -> Case:
-    labels = row.fields.get("gold")
+def _written(row: Row, columns: Columns | None) -> Case:
+    if not isinstance(row.request, Request):
+        raise row.request
+    fields = row.cells
+    if columns:
+        fields = {"gold": {name: cell_text(row.cells[at]) or None for name, at in columns.labels.items()}}
+    labels = fields.get("gold")
     if not isinstance(labels, dict | None):
         raise SettingError("'gold' should be an object that holds a label for each question id")
     gold = {}
@@ -196,11 +224,12 @@ def _written(row: Row, in_table: bool) -> Case:
             raise SettingError(f"there is a label for {name!r}, but no such question")
         try:
             if label is not None:
-                gold[name] = cell_label(question, label) if in_table else json_label(question, label)
+                gold[name] = cell_label(question, label) if columns else json_label(question, label)
         except SettingError as error:
             raise SettingError(f"label of {name!r}: {error}") from None
-    case = Case(row.line, row.id, digest(row.request.state), row.request, gold)
-    recorded = row.fields.get("logged") or row.fields.get("jev_responses")
+    name = f"line {row.line}" if row.id in (None, "") else str(row.id)
+    case = Case(row.line, name, digest(row.request.state), row.request, gold)
+    recorded = fields.get("logged") or fields.get("jev_responses")
     if isinstance(recorded, list):  # of several runs the first: the others would count the case again
         recorded = recorded[0] if recorded else None
     return case if recorded is None else replace(case, logged=_logged(case, recorded))
@@ -212,7 +241,7 @@ def _logged(case: Case, recorded: Any) -> Logged:
     except RequestError as error:
         raise SettingError(f"the logged answer is not a wire response: {error}") from None
     seconds = None if reply.latency_ms is None else reply.latency_ms / 1000
-    rows = scored_rows(case, reply_probabilities(reply))
+    rows = scored_rows(case, reply_probabilities(reply), calibrated_questions(reply))
     return Logged(rows, seconds, reply.model, reply.x_setup, reply.x_calibrated, reply.x_calibration)
 
 
@@ -232,7 +261,17 @@ def _decided(decision: Decision, state_hash: str) -> Case:
         if answer.probabilities is not None:
             values, label = _in_order(name, options, answer.probabilities), gold.get(name)
             rows.append(
-                Scored(decision.id, state_hash, name, answer.wording, answer.type, options, values, label)
+                Scored(
+                    decision.id,
+                    state_hash,
+                    name,
+                    answer.wording,
+                    answer.type,
+                    options,
+                    values,
+                    label,
+                    answer.calibrated,
+                )
             )
     setup = validate(Setup, decision.setup) if decision.setup else None
     model = decision.model or decision.decider

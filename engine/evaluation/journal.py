@@ -1,15 +1,16 @@
 """The answers of an unfinished run, kept so that the same run can resume. It holds no state's text."""
 
-import json
 import logging
 import os
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from pydantic import BaseModel, ValidationError
 
+from engine.datafiles import log as logfile
 from engine.digest import digest
 from engine.schema import Setup
 
@@ -27,6 +28,7 @@ class Entry(BaseModel):
     setup: Setup | None
     calibrated: bool
     calibration: str | None
+    calibrated_questions: list[str] = []
 
 
 def journal_folder() -> Path:
@@ -34,52 +36,67 @@ def journal_folder() -> Path:
 
 
 class Journal:
-    """Only a run with an equal `identity` finds the file. With None, nothing is kept."""
+    """Each attempt writes a file of its own, and reads those of every run with an equal `identity`.
 
-    def __init__(self, identity: object | None) -> None:
+    identity: None to keep nothing.
+    keys: those of the run's requests. On finishing, it deletes only the files of attempts with the same keys.
+    trusts: whether another attempt's answers came from the same decider.
+    """
+
+    def __init__(
+        self, identity: object | None, keys: Sequence[str], trusts: Callable[[dict[str, Entry]], bool]
+    ) -> None:
         self.saved: dict[str, Entry] = {}
         self._file: BinaryIO | None = None
-        self._path = journal_folder() / f"{digest([VERSION, identity])}.jsonl"
+        self._own: list[Path] = []
         if identity is not None:
             try:
-                self._open()
+                self._open(digest([VERSION, identity]), digest(list(keys)), trusts)
             except OSError as error:
                 self._give_up(error)
 
     def add(self, entry: Entry) -> None:
-        # The newline goes first, so that a line torn by a kill spoils no other.
-        line = b"\n" + json.dumps(entry.model_dump()).encode()
         try:
             if self._file:
-                self._file.write(line)
+                logfile.append(self._file, logfile.encode(entry.model_dump()).encode() + b"\n")
         except OSError as error:
             self._give_up(error)
-
-    def clear(self) -> None:
-        self.saved = {}
-        if self._file:
-            self._file.truncate(0)
 
     def close(self, *, finished: bool = False) -> None:
         if self._file:
             self._file.close()
             self._file = None
-            if finished:
-                self._path.unlink(missing_ok=True)
+        if finished:
+            for path in self._own:
+                with suppress(OSError):
+                    path.unlink()
 
-    def _open(self) -> None:
-        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        for old in self._path.parent.glob("*.jsonl"):
+    def _open(self, decider: str, run: str, trusts: Callable[[dict[str, Entry]], bool]) -> None:
+        folder = journal_folder()
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        for path in folder.glob("*.jsonl"):
             with suppress(FileNotFoundError):  # another run has just finished
-                if time.time() - old.stat().st_mtime > KEPT_DAYS * 86_400:
-                    old.unlink()
-        self._file = os.fdopen(os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "ab", 0)
-        with self._path.open("rb") as lines:
-            for line in lines:
-                with suppress(ValidationError):
-                    entry = Entry.model_validate_json(line)
-                    self.saved[entry.key] = entry
+                if path.name.startswith(f"{decider}-{run}-"):
+                    path.touch(0o600)  # the run is still alive, so its earlier attempts do not expire
+                if time.time() - path.stat().st_mtime > KEPT_DAYS * 86_400:
+                    path.unlink()
+                elif path.name.startswith(decider) and trusts(entries := _read(path)):
+                    self.saved |= entries
+                    if path.name.startswith(f"{decider}-{run}-"):
+                        self._own.append(path)
+        self._own.append(folder / f"{decider}-{run}-{os.urandom(4).hex()}.jsonl")
+        self._file = logfile.open_private(self._own[-1])
 
     def _give_up(self, error: OSError) -> None:
         log.warning(f"this run cannot be resumed if it is stopped: {error}")
         self.close()
+
+
+def _read(path: Path) -> dict[str, Entry]:
+    entries = {}
+    with path.open("rb") as file:
+        for line in logfile.read(file, b'{"key":'):
+            with suppress(ValidationError):
+                entry = Entry.model_validate(line.fields)
+                entries[entry.key] = entry
+    return entries

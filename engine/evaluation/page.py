@@ -1,10 +1,10 @@
 """The report as one HTML file, with no script and nothing to fetch."""
 
-import os
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from engine.datafiles.output import Inputs, check_output, write_output
 from engine.errors import SettingError
 from engine.evaluation import captions, metrics, plots
 from engine.evaluation.metrics import Rows
@@ -13,19 +13,21 @@ from engine.evaluation.report import Report
 PLOTTED_QUESTIONS = 100
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, inputs: Inputs) -> None:
     """Refuse before a long run what would fail after it, or would overwrite a file of another kind."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"the report's name should end in .html, and {path} does not")
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise SettingError(f"cannot write the report to {path}")
+    check_output(path, replaces=_is_report, inputs=inputs)
 
 
 def write_page(path: Path, report: Report, rows: Rows) -> None:
     """A new file is for its owner only, because it quotes states."""
-    page = render_page(report, rows)
-    path.touch(0o600)
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    write_output(path, render_page(report, rows), replaces=_is_report, private=True)
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return " · forkscore eval</title>".encode() in file.read(2**15)
 
 
 def render_page(report: Report, rows: Rows) -> str:

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from engine.datafiles.progress import with_progress
 from engine.digest import digest
 from engine.errors import EngineError, SettingError
-from engine.evaluation.cases import Answered, Case, reply_probabilities, scored_rows
+from engine.evaluation.cases import Answered, Case, calibrated_questions, reply_probabilities, scored_rows
 from engine.evaluation.journal import Entry, Journal
-from engine.evaluation.progress import with_progress
 from engine.schema import Request, Response, wording_hash
 
 if TYPE_CHECKING:
@@ -34,10 +34,9 @@ def run_cases(decider: "Decider", cases: Sequence[Case], *, resume: bool = True)
     first = run.alone(0)
     if len(cases) > 1:
         first.seconds = None
-    journal = Journal(_identity(decider, first) if resume else None)
+    identity = _identity(decider, first) if resume else None
+    journal = Journal(identity, run.keys, lambda saved: _agree(first, saved.get(first.key, first)))
     try:
-        if first.key in journal.saved and not _agree(first, journal.saved[first.key]):
-            journal.clear()
         entries = {at: journal.saved[key] for at, key in enumerate(run.keys) if key in journal.saved}
         if len(entries) > 1:
             print(f"Resuming: {len(entries):,} of {len(cases):,} requests are answered.", file=sys.stderr)
@@ -104,6 +103,7 @@ class _Run:
             setup=reply.x_setup,
             calibrated=reply.x_calibrated,
             calibration=reply.x_calibration,
+            calibrated_questions=calibrated_questions(reply),
         )
 
 
@@ -125,7 +125,11 @@ def _identity(decider: "Decider", first: Entry) -> object | None:
     if first.calibrated and first.calibration is None:
         return None
     device = str(getattr(decider, "device", ""))
-    return [decider.name, device, first.model_dump(exclude={"probabilities", "seconds"})]
+    return [
+        decider.name,
+        device,
+        first.model_dump(exclude={"probabilities", "seconds", "calibrated_questions"}),
+    ]
 
 
 def _agree(new: Entry, old: Entry) -> bool:
@@ -138,5 +142,5 @@ def _agree(new: Entry, old: Entry) -> bool:
 
 
 def _answered(case: Case, entry: Entry) -> Answered:
-    rows = scored_rows(case, entry.probabilities)
+    rows = scored_rows(case, entry.probabilities, entry.calibrated_questions)
     return Answered(case, rows, entry.seconds, entry.model, entry.setup, entry.calibrated, entry.calibration)

@@ -1,14 +1,13 @@
 """A private JSON Lines file of receipts and labels, which any number of writers append to."""
 
-import json
 import os
 import stat
 import sys
-from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from engine.datafiles import log
 from engine.errors import SettingError
 
 if sys.platform != "win32":
@@ -25,20 +24,14 @@ _OPENING = b'{"forkscore_'
 def append(path: File, kind: str, records: Iterable[dict[str, Any]]) -> None:
     """Opens the file each time, so it may be moved away at any moment, and each thread has its own lock."""
     head = {kind: VERSION, "time": datetime.now(UTC).isoformat(timespec="milliseconds")}
-    data = "".join(_encode(head | record) + "\n" for record in records).encode()
-    with open(path, "a+b", buffering=0, opener=_open_private) as file:
+    data = "".join(log.encode(head | record) + "\n" for record in records).encode()
+    with log.open_private(path) as file:
         if sys.platform != "win32":
             fcntl.flock(file, fcntl.LOCK_EX)
         try:
-            status = os.fstat(file.fileno())
-            if sys.platform != "win32" and status.st_mode & 0o077:
+            if sys.platform != "win32" and os.fstat(file.fileno()).st_mode & 0o077:
                 os.fchmod(file.fileno(), 0o600)
-            if status.st_size and data:
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":  # a writer was killed, or the disk was full
-                    data = b"\n" + data
-            while data:
-                data = data[file.write(data) :]
+            log.append(file, data)
         finally:
             if sys.platform != "win32":
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process forked meanwhile
@@ -68,6 +61,7 @@ def read(path: File, kind: str = "") -> Iterator[tuple[int, dict[str, Any]]]:
     for line, record in _lines(path, b"" if kind != LABEL else LABEL.encode()):
         version = record.get(RECEIPT, record.get(LABEL))
         if version is None:
+            _refuse_binary(path)
             raise SettingError(f"{path}, line {line}: this is not a receipt or a label")
         if version != VERSION:
             raise SettingError(
@@ -81,21 +75,12 @@ def read(path: File, kind: str = "") -> Iterator[tuple[int, dict[str, Any]]]:
 def _lines(path: File, containing: bytes) -> Iterator[tuple[int, dict[str, Any]]]:
     """A line that is neither a JSON object nor the start of a record gives an empty one."""
     with open(path, "rb") as file:  # noqa: PTH123
-        for line, text in enumerate(file, 1):
-            if containing not in text:
-                continue
-            text = text.removeprefix(BOM_UTF8).strip(b"\0 \t\r\n")  # a power cut can leave zeros
-            try:
-                value = json.loads(text)
-            except (ValueError, RecursionError):
-                if _OPENING.startswith(text[: len(_OPENING)]):
-                    continue
-                value = None
-            yield line, value if isinstance(value, dict) else {}
+        for entry in log.read(file, _OPENING, containing):
+            yield entry.line, entry.fields
 
 
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+def _refuse_binary(path: File) -> None:
+    from engine.datafiles.text import refuse_binary
 
-
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
+    with open(path, "rb") as file:  # noqa: PTH123
+        refuse_binary(path, file.read(8))

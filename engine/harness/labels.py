@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
+from engine.datafiles.labels import cell_label, json_label
 from engine.errors import SettingError
-from engine.evaluation.gold import cell_label, json_label
 from engine.harness import journal
 from engine.harness.journal import LABEL, File
 from engine.harness.receipts import LoggedAnswer, read_decisions
@@ -61,15 +61,18 @@ def _resolved(outcome: Outcome, asked: _Asked) -> tuple[str, str]:
         raise SettingError(f"name one of this receipt's questions: {', '.join(asked):.{MAX_QUOTED_CHARS}}")
     answer, wording = asked[name]
     question, label = _question(answer, wording), outcome.label
-    if type(label) in (int, float) and answer.type == "noul":  # in a case file, 0 means yes
-        raise SettingError(f"{label} could mean yes or no; write true or false")
-    index = cell_label(question, label) if isinstance(label, str) else json_label(question, label)
-    return name, answer.options[index]
+    # A level's number is read as in JSON, which refuses one that could mean two levels.
+    if isinstance(label, str) and answer.type != "score":
+        return name, answer.options[cell_label(question, label)]
+    return name, answer.options[json_label(question, label)]
 
 
 def _question(answer: LoggedAnswer, wording: dict | None) -> Question:
     """Without its wording, a question with the same options."""
-    criteria = {"noul": None, "choice": dict.fromkeys(answer.options), "score": answer.options}[answer.type]
+    levels = answer.options
+    if answer.numbers:
+        levels = [f"index:{at}" if own is None else str(own) for at, own in enumerate(answer.numbers)]
+    criteria = {"noul": None, "choice": dict.fromkeys(answer.options), "score": levels}[answer.type]
     wording = wording or {"type": answer.type, "instructions": "", "criteria": criteria}
     return parse_request({"state": "", "questions": {"question": wording}}).questions["question"]
 
@@ -89,7 +92,7 @@ class Tally:
 def tally(path: File) -> dict[str | None, Tally]:
     """By gate. Decisions that passed through none are under None."""
     tallies: dict[str | None, Tally] = defaultdict(Tally)
-    for _, group in groupby(read_decisions(path), lambda decision: decision.line):
+    for _, group in groupby(read_decisions(path), lambda decision: (decision.line, decision.id)):
         parts = list(group)  # several for a cascade
         decision, counts = parts[0], tallies[parts[0].gate]
         counts.decisions += 1

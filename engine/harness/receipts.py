@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from engine.datafiles.levels import own_numbers
 from engine.digest import digest, wording_digest
 from engine.errors import SettingError
 from engine.harness import journal
@@ -92,9 +93,12 @@ def _answer(name: str, question: Wire, reply: Wire) -> dict[str, Any]:
             question["criteria"] if kind == "choice" else map(str, range(len(question["criteria"])))
         )
     entry["options"] = options  # tools that store JSON may reorder an object's keys
+    if kind == "score" and (numbers := own_numbers(question["criteria"])):
+        entry["numbers"] = numbers  # so that `label` reads a number alike with and without the wording
     if not reply:
-        return entry | {"probabilities": None, "confidence": None}
+        return entry | {"probabilities": None, "confidence": None, "calibrated": False}
     answer = reply["answers"][name]
+    entry["calibrated"] = answer.get("x_calibrated", reply.get("x_calibrated", False))
     if kind == "noul":  # the wire gives it no confidence, so this is a choice's formula for two options
         yes = answer["noul"]
         entry |= {"probabilities": {"yes": yes, "no": 1 - yes}, "confidence": abs(2 * yes - 1)}
@@ -112,6 +116,8 @@ class LoggedAnswer(NamedTuple):
     confidence: float | None
     threshold: float | None
     label: str | None  # one of `options`
+    calibrated: bool = False
+    numbers: list[int | None] | None = None  # a score's levels' own numbers, if they are not the indexes
 
 
 class Decision(NamedTuple):
@@ -126,7 +132,7 @@ class Decision(NamedTuple):
     decider: str
     model: str | None
     setup: dict[str, str] | None
-    calibrated: bool
+    calibrated: bool  # all of `answers`
     calibration: str | None  # as `Calibration.digest` gives it
     seconds: float
     gate: str | None
@@ -164,7 +170,7 @@ def _decisions(line: int, record: Wire, labels: Mapping[tuple[str, str], str]) -
     groups: dict[str, tuple[Wire, dict[str, LoggedAnswer]]] = {}
     for name, entry in record["answers"].items():
         source = entry.get("source", {})
-        _, answers = groups.setdefault(repr(source), (source, {}))
+        _, answers = groups.setdefault(repr(source | {"calibrated": None}), (source, {}))
         answers[name] = LoggedAnswer(
             entry["type"],
             entry["wording"],
@@ -173,8 +179,12 @@ def _decisions(line: int, record: Wire, labels: Mapping[tuple[str, str], str]) -
             entry["confidence"],
             entry["threshold"],
             labels.get((record["id"], name)),
+            entry.get("calibrated", (source or record)["calibrated"]),
+            entry.get("numbers"),
         )
     for source, answers in groups.values() or [({}, {})]:
         questions = {name: record["questions"][name] for name in answers} if "questions" in record else None
         fields = {"state": None, **record, **source, "line": line, "questions": questions, "answers": answers}
+        if answers:
+            fields["calibrated"] = all(answer.calibrated for answer in answers.values())
         yield Decision(*(fields[name] for name in Decision._fields))

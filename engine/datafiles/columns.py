@@ -1,0 +1,163 @@
+"""Which columns of a table hold the state, the id and the labels. Where that is in doubt, it is refused."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from engine.datafiles.labels import is_label
+from engine.datafiles.table import Expected, cell_text, column_key, listed, take_column
+from engine.errors import SettingError
+from engine.schema import Question
+
+FIELD_PREFIX = "state."
+STATUS_CHARS = 30  # the longest average cell that could be a status, such as "Waiting for customer"
+
+_ADVICE = "Name the column that the model should read with --state-column"
+
+Questions = Mapping[str, Question]
+Sample = Sequence[Sequence[Any]]  # the first rows
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's options for reading a file. In JSON Lines, a column is a key of each line's object."""
+
+    state_columns: tuple[str, ...] = ()  # several make an object
+    id_column: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(set(self.state_columns)) < len(self.state_columns):
+            raise SettingError("--state-column names one column twice")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Positions in a row. Other columns are never joined to the state, where they could give away the answer."""
+
+    header: list[str]
+    state: int | dict[str, int]
+    id: int | None
+    labels: dict[str, int]  # by question id
+
+    @property
+    def state_positions(self) -> list[int]:
+        return [self.state] if isinstance(self.state, int) else list(self.state.values())
+
+    def unused(self, *, labelled: bool) -> list[int]:
+        used = {*self.state_positions, self.id, *(self.labels.values() if labelled else ())}
+        return [at for at, name in enumerate(self.header) if name and at not in used]
+
+    def describe(self, questions: Questions, *, labelled: bool) -> str:
+        parts = {
+            "state from": [self.header[at] for at in self.state_positions],
+            "id from": [] if self.id is None else [self.header[self.id]],
+            "labels from": [self.header[at] for at in self.labels.values() if labelled],
+            "no column of labels for": [name for name in questions if labelled and name not in self.labels],
+            "not used:": [self.header[at] for at in self.unused(labelled=labelled)],
+        }
+        return "; ".join(f"{role} {listed(names)}" for role, names in parts.items() if names)
+
+
+def expected_header(questions: Questions, reading: Reading) -> Expected:
+    others = {column_key(name) for name in (reading.id_column or "id", *questions)}
+
+    def weight(cell: str) -> int:
+        return 2 if column_key(cell) == "state" or _is_field(cell) else int(column_key(cell) in others)
+
+    return Expected(reading.state_columns, weight, f"{_ADVICE}, and add a header if there is none")
+
+
+def choose_columns(header: list[str], sample: Sample, questions: Questions, reading: Reading) -> Columns:
+    free = {at: name for at, name in enumerate(header) if name}
+
+    def require(option: str, name: str) -> int:
+        if (at := take_column(free, name)) is None:
+            raise SettingError(f"there is no column {name!r} for {option}; the columns are {listed(header)}")
+        return at
+
+    named = [require("--state-column", name) for name in reading.state_columns]
+    identity = None
+    if reading.id_column is not None:  # it may be a part of the state too
+        identity = take_column({at: header[at] for at in named}, reading.id_column)
+        identity = require("--id-column", reading.id_column) if identity is None else identity
+    plain = None if named else take_column(free, "state")
+    labels = {name: at for name in questions if (at := take_column(free, name)) is not None}
+    if identity is None:
+        identity = take_column(free | {at: header[at] for at in named}, "id")
+        free = {at: name for at, name in free.items() if at != identity}
+
+    state: int | dict[str, int]
+    if named:
+        state = named[0] if len(named) == 1 else _fields({at: header[at] for at in named})
+    elif fields := {at: name for at, name in free.items() if _is_field(name)}:
+        if plain is not None:
+            raise SettingError(f"there is a 'state' column, and also 'state.NAME' columns. {_ADVICE}")
+        state = _fields(fields)
+    else:
+        texts = [at for name, at in labels.items() if _label_share(questions[name], sample, at) < 0.5]
+        state = _only_state(header, sample, plain, list(free), texts)
+    return Columns(header, state, identity, labels)
+
+
+def refuse_misspelt_labels(columns: Columns, sample: Sample, questions: Questions) -> None:
+    """An unused column that holds a question's labels, under nearly its name."""
+    unused = {column_key(columns.header[at]): at for at in columns.unused(labelled=True)}
+    for name, question in questions.items():
+        for key in [] if name in columns.labels else get_close_matches(column_key(name), unused, cutoff=0.75):
+            if _filled(sample, at := unused[key]) and _label_share(question, sample, at) == 1:
+                raise SettingError(
+                    f"the column {columns.header[at]!r} seems to hold the labels of the question {name!r}. "
+                    f"Rename it to {name!r}, or remove it"
+                )
+
+
+def _only_state(
+    header: list[str], sample: Sample, plain: int | None, free: list[int], texts: list[int]
+) -> int:
+    """`plain` is the column named 'state'. `texts` are named after a question, but do not hold its labels."""
+    if plain is None:
+        if len(free) == 1 and not texts:
+            return free[0]
+        candidates = sorted(free + texts) or list(range(len(header)))
+    else:
+        # In an export from a tracker or an address book, "State" is a status or a region.
+        cells = _filled(sample, plain)
+        if cells and sum(map(len, cells)) > STATUS_CHARS * len(cells):
+            return plain
+        own = _letters(sample, plain)
+        if not (wordier := [at for at in free + texts if _letters(sample, at) > own]):
+            return plain
+        candidates = sorted([plain, *wordier])
+    names = listed([header[at] for at in candidates])
+    note = (
+        f" ({listed([header[at] for at in texts])} has a question's name, but not its labels)"
+        if texts
+        else ""
+    )
+    raise SettingError(f"cannot tell which column of {names} holds the state{note}. {_ADVICE}")
+
+
+def _fields(names: dict[int, str]) -> dict[str, int]:
+    fields = {name[len(FIELD_PREFIX) :] if _is_field(name) else name: at for at, name in names.items()}
+    if len(fields) < len(names):
+        raise SettingError("two columns of the state have the same name")
+    return fields
+
+
+def _is_field(name: str) -> bool:
+    return name.lower().startswith(FIELD_PREFIX)
+
+
+def _filled(sample: Sample, at: int) -> list[str]:
+    return [text for cells in sample if (text := cell_text(cells[at]))]
+
+
+def _letters(sample: Sample, at: int) -> int:
+    return sum(sum(map(str.isalpha, text[:1000])) for text in _filled(sample, at))
+
+
+def _label_share(question: Question, sample: Sample, at: int) -> float:
+    cells = _filled(sample, at)
+    return sum(is_label(question, cell) for cell in cells) / len(cells) if cells else 1

@@ -1,0 +1,134 @@
+"""CSV and TSV files."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.datafiles.table import Expected, Record, Table, column_key, listed
+from engine.datafiles.text import MAX_LINE_CHARS, BadRow, read_lines
+from engine.errors import SettingError
+
+HEADER_WITHIN = 20  # lines
+_SEPARATORS = ",;\t|"
+_OFTEN_UNQUOTED = "\t|"  # many programs write these with no quoting, so a quotation mark may be plain text
+
+
+class _Split(NamedTuple):
+    """One line, split at one separator."""
+
+    at: int  # from 0
+    separator: str
+    cells: list[str]  # up to the last that is not empty
+
+
+def read_delimited(path: Path, encoding: str | None, expected: Expected) -> Table:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARS))
+    lines = _whole_lines(path, encoding)
+    opening = list(islice(lines, HEADER_WITHIN))
+    skipped, separator, _ = _find_header(path, opening, expected)
+    rows = _rows(path, chain(opening[skipped:], lines), separator, skipped + 1)
+    line, header = next(rows)
+    return Table(f"{path}, header on line {line}", header, _records(rows, header, separator))
+
+
+def _whole_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    for text in read_lines(path, encoding):
+        if isinstance(text, BadRow):  # it may have opened a quoted cell
+            raise text
+        yield text
+
+
+def _find_header(path: Path, lines: list[str], expected: Expected) -> _Split:
+    """The line with the most known names. Lines above it are skipped only if they cannot be the header."""
+    separators = "\t" + _SEPARATORS if path.suffix.lower() == ".tsv" else _SEPARATORS
+    splits = [_split(at, line, separator) for at, line in enumerate(lines) for separator in separators]
+    if not (splits := [split for split in splits if split.cells]):
+        raise SettingError(f"{path} is empty")
+
+    def weight(split: _Split) -> int:
+        return sum(map(expected.weight, set(split.cells)))
+
+    named = set(map(column_key, expected.named))
+    if named and (matches := [split for split in splits if named <= set(map(column_key, split.cells))]):
+        first = next((split for split in matches if len(split.cells) > 1), matches[0])
+        return max((split for split in matches if split.at == first.at), key=lambda split: len(split.cells))
+    best = max(splits, key=weight)
+    above = [split for split in splits if split.at < best.at and len(split.cells) >= len(best.cells)]
+    is_first = all(len(set(lines[at].strip()) - set(separators + ' "')) == 0 for at in range(best.at))
+    if weight(best) and (is_first or (weight(best) > 1 and not above)):
+        return best
+    widest = max(above or splits, key=lambda split: (len(split.cells) > 1, -split.at, len(split.cells)))
+    doubt = f"Line {best.at + 1} could be the header or a row. " if weight(best) else ""
+    raise SettingError(
+        f"{path} has no header that is certain. Line {widest.at + 1} holds {listed(widest.cells)}. "
+        f"{doubt}{expected.advice}"
+    )
+
+
+def _split(at: int, line: str, separator: str) -> _Split:
+    return _Split(
+        at, separator, _trimmed(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+    )
+
+
+def _trimmed(cells: Iterable[str]) -> list[str]:
+    cells = [cell.strip() for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _rows(path: Path, lines: Iterator[str], separator: str, line: int) -> Iterator[tuple[int, list[str]]]:
+    spanned: list[str] = []  # the lines of the row being read
+
+    def remembered() -> Iterator[str]:
+        for text in lines:
+            spanned.append(text)
+            yield text
+
+    width = 0  # of the header
+    try:
+        for cells in csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True):
+            if (
+                len(spanned) > 1
+                and separator in _OFTEN_UNQUOTED
+                and _could_be_rows(spanned, separator, width)
+            ):
+                raise BadRow(
+                    path,
+                    line,
+                    f"quotation marks join this line and line {line + len(spanned) - 1} into one row, but each "
+                    "line could be a row of its own; save the table with commas, whose quoting leaves no doubt",
+                )
+            yield line, _trimmed(cells)
+            width = width or len(cells)
+            line += len(spanned)
+            spanned.clear()
+    except csv.Error as error:
+        reason = str(error).replace("\t", "\\t")
+        raise BadRow(
+            path, line, f"{reason}; check this row's quotation marks (those inside a cell are doubled)"
+        ) from None
+
+
+def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
+    return all(min(2, width) <= line.count(separator) + 1 <= width for line in lines if line.strip())
+
+
+def _records(
+    rows: Iterator[tuple[int, list[str]]], header: list[str], separator: str
+) -> Iterator[Record[list[str]]]:
+    width, keys = len(header), list(map(column_key, header))
+    for line, cells in rows:
+        if len(cells) > width:
+            fault = f"more cells than the header has; quote text that holds {separator!r}"
+            yield Record(line, cells[:width], fault)
+        elif cells and not _repeats(cells, keys):
+            yield Record(line, cells + [""] * (width - len(cells)))
+
+
+def _repeats(cells: list[str], keys: list[str]) -> bool:
+    """Files joined with cat repeat their header. In a single column, the same word may well be data."""
+    return 1 < len(cells) == len(keys) and all(map(str.__eq__, map(column_key, cells), keys))

@@ -1,0 +1,120 @@
+"""Requests from a JSON Lines, CSV, TSV or Parquet file, one row at a time. The file is never held whole."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from engine.datafiles.columns import (
+    Columns,
+    Questions,
+    Reading,
+    choose_columns,
+    expected_header,
+    refuse_misspelt_labels,
+)
+from engine.datafiles.jsonlines import read_objects
+from engine.datafiles.table import Record, cell_text, is_table, listed, read_table
+from engine.decode import decode_json
+from engine.errors import RequestError, SettingError
+from engine.schema import Request, parse_request
+
+SAMPLE_ROWS = 100  # that the choice of columns is checked against
+DEFAULT_READING = Reading()
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int  # where it starts, from 1; in Parquet, the row's number
+    id: Any  # as the row has it, or None
+    request: Request | RequestError  # the error says why this row alone cannot be used
+    cells: Any  # a table's cells, or the line's object
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A bad row is yielded, so that the caller can go on. A fault that spoils the file is raised."""
+
+    rows: Iterator[Row]
+    columns: Columns | None  # None in JSON Lines
+    description: str | None  # which columns are used; None for plain requests, which have no columns
+
+    def __iter__(self) -> Iterator[Row]:
+        return self.rows
+
+
+def read_questions(path: Path) -> Questions:
+    """A JSON file that holds questions by id, or a whole request."""
+    try:
+        questions = decode_json(path.read_bytes())
+        inner = questions.get("questions") if isinstance(questions, dict) else None
+        if isinstance(inner, dict) and not isinstance(inner.get("type"), str):
+            questions = inner
+        return parse_request({"state": "", "questions": questions}).questions
+    except RequestError as error:
+        raise SettingError(f"{path}: {str(error).removeprefix('request: ')}") from None
+
+
+def read_rows(
+    path: Path,
+    questions: Questions | None = None,
+    reading: Reading = DEFAULT_READING,
+    *,
+    labelled: bool = False,
+) -> Rows:
+    """`labelled` says that the caller will use the columns of labels."""
+    if not is_table(path):
+        rows = (_json_row(record, questions, reading) for record in read_objects(path, reading.encoding))
+        keys = (
+            f"state from {listed(reading.state_columns or ['state'])}; id from {reading.id_column or 'id'!r}"
+        )
+        return Rows(rows, None, f"{path}: {keys}." if reading.state_columns or reading.id_column else None)
+    if questions is None:
+        raise SettingError(f"{path} is a table, so it needs a questions file: add --questions FILE")
+    table = read_table(path, reading.encoding, expected_header(questions, reading))
+    first = list(islice(table.records, SAMPLE_ROWS))
+    sample = [record.cells for record in first if not record.fault]
+    try:
+        columns = choose_columns(table.header, sample, questions, reading)
+        if labelled:
+            refuse_misspelt_labels(columns, sample, questions)
+    except SettingError as error:
+        raise SettingError(f"{table.where}: {error}") from None
+    rows = (_table_row(record, columns, questions) for record in chain(first, table.records))
+    return Rows(rows, columns, f"{table.where}: {columns.describe(questions, labelled=labelled)}.")
+
+
+def _json_row(record: Record[dict[str, Any]], questions: Questions | None, reading: Reading) -> Row:
+    fields, names, fault = record.cells, reading.state_columns, record.fault
+    if not fault and questions is not None and "questions" in fields:
+        fault = "this line has its own questions, so leave out the questions file"
+    if not fault and (missing := [key for key in (*names, reading.id_column) if key and key not in fields]):
+        fault = f"this line has no {listed(missing)}"
+    request = fields if questions is None else fields | {"questions": questions}
+    if names and not fault:
+        request = request | {"state": fields[names[0]] if len(names) == 1 else {n: fields[n] for n in names}}
+    return Row(record.line, fields.get(reading.id_column or "id"), _request(request, fault), fields)
+
+
+def _table_row(record: Record[Sequence[Any]], columns: Columns, questions: Questions) -> Row:
+    cells, fault = record.cells, record.fault
+    values = [cells[at] for at in columns.state_positions]
+    if not any(map(cell_text, values)):
+        fault = fault or "the state is empty"
+    try:
+        values = [value if isinstance(value, str) else to_jsonable_python(value) for value in values]
+    except ValueError as error:  # Parquet's bytes that are not text
+        fault = str(error)
+    state = values[0] if isinstance(columns.state, int) else dict(zip(columns.state, values, strict=True))
+    identity = None if columns.id is None else cells[columns.id]
+    return Row(record.line, identity, _request({"state": state, "questions": questions}, fault), cells)
+
+
+def _request(fields: dict[str, Any], fault: str | None) -> Request | RequestError:
+    try:
+        return RequestError(fault) if fault else parse_request(fields)
+    except RequestError as error:
+        return RequestError(str(error))
