@@ -253,6 +253,7 @@ class NoulAnswer(_Reply):
 
     type: Literal["noul"] = "noul"
     noul: float
+    x_calibrated: bool = False  # whether a calibration's fit applied to this answer
 
 
 class ChoiceAnswer(_Reply):
@@ -262,6 +263,7 @@ class ChoiceAnswer(_Reply):
     choice: str
     confidence: float
     probabilities: dict[str, float]
+    x_calibrated: bool = False
 
 
 class ScoreAnswer(_Reply):
@@ -272,6 +274,7 @@ class ScoreAnswer(_Reply):
     confidence: float
     legend: dict[int, Text]
     probabilities: dict[int, float]
+    x_calibrated: bool = False
 
 
 Answer = NoulAnswer | ChoiceAnswer | ScoreAnswer
@@ -307,9 +310,18 @@ class Response(_Reply):
     model: str
     usage: Usage
     answers: dict[str, Annotated[Answer, Field(discriminator="type")]]
-    x_calibrated: bool = False
-    x_calibration: str | None = None  # a digest of the calibration that was applied
+    x_calibrated: bool = False  # whether every answer is
+    x_calibration: str | None = None  # a digest of the loaded calibration, which may cover only some answers
     x_setup: Setup | None = None  # unknown for other deciders
+
+    @model_validator(mode="after")
+    def _flag_answers(self) -> Self:
+        """Other deciders, and stored replies, may have only the reply's flag."""
+        if self.x_calibrated:
+            for name, answer in self.answers.items():
+                if "x_calibrated" not in answer.model_fields_set:
+                    self.answers[name] = answer.model_copy(update={"x_calibrated": True})
+        return self
 
     @property
     def nouls(self) -> dict[str, NoulAnswer]:

@@ -3,10 +3,12 @@
 import json
 import math
 import random
+import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from scripted import RISKY, SETUP, Scripted
+from scripted import HARM, RISKY, SETUP, Scripted
 from serving import load_tiny, serving, tiny_engine, tiny_folder, url
 from typer.testing import CliRunner
 
@@ -15,13 +17,16 @@ from engine.cli.commands import app
 from engine.evaluation.cases import read_cases, rows_of
 from engine.evaluation.fitting import calibrated
 from engine.evaluation.run import run_cases
-from engine.harness import Recorded, decider
+from engine.evaluation.uncalibrated import logged
+from engine.harness import Gate, Recorded, decider
 from engine.harness.labels import add_labels
 from engine.harness.receipts import Receipts, read_decisions
 from engine.readout import softmax
 from engine.readout.calibration import Calibration
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "cases.jsonl"
+STORED = Path(__file__).with_name("stored")
+ANGRY = Noul(instructions="Is the customer angry?")
 OTHER = SETUP.model_copy(update={"precision": "bfloat16"})
 
 
@@ -59,8 +64,13 @@ def timid(state):
     return [yes, 1 - yes]
 
 
-def write_cases(count, name="risky"):
-    questions = {name: RISKY.model_dump()}
+def shy(state):
+    """Always right, and never far from one half."""
+    return softmax([random.Random(state).uniform(0.2, 0.6) * (1 if risky(state) else -1), 0])
+
+
+def write_cases(count, name="risky", question=RISKY):
+    questions = {name: question.model_dump()}
     lines = [{"state": str(n), "questions": questions, "gold": {name: risky(n)}} for n in range(count)]
     Path("cases.jsonl").write_text("\n".join(map(json.dumps, lines)))
     return "cases.jsonl"
@@ -96,13 +106,84 @@ def test_the_table_says_how_many_labels_a_threshold_needs_and_keeps_names_as_tex
     assert "No skill" not in out
 
 
-def test_a_model_that_knows_nothing_is_reported_so(use):
+@pytest.mark.parametrize("count", [50, 100])
+def test_a_model_that_knows_nothing_is_named_as_the_problem(use, count):
     use(Scripted(risky=[0.5, 0.5]))
-    out = calibrate(write_cases(100))
+    out = calibrate(write_cases(count))
     assert "No skill shown" in out
     assert "Nothing helped" in out
-    assert "wrong too often" in out
-    assert "too few labels. It needs at least 90" in calibrate(write_cases(50))
+    assert "risky: none. The model is the problem" in out
+    assert "It needs" not in out
+
+
+def test_the_model_is_not_blamed_for_labels_that_cannot_judge_it(use):
+    use(Scripted(risky=timid, rare=timid))
+    lines = [
+        {"state": str(n), "questions": {"risky": RISKY.model_dump()}, "gold": {"risky": False}}
+        for n in range(1, 60, 2)
+    ]
+    lines += [
+        {"state": str(n), "questions": {"rare": ANGRY.model_dump()}, "gold": {"rare": risky(n)}}
+        for n in range(4)
+    ]
+    Path("cases.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    out = calibrate("cases.jsonl")
+    assert "risky: none. Every label is the same" in out
+    assert "rare: none, too few labels to judge the model" in out
+    assert "The model is the problem" not in out and "No skill" not in out
+
+
+def test_a_fit_across_wordings_is_made_only_on_request(use):
+    use(Scripted(q=shy))
+    lines = [
+        {
+            "state": str(n),
+            "questions": {"q": {"type": "noul", "instructions": f"Is {n} even?"}},
+            "gold": {"q": risky(n)},
+        }
+        for n in range(40)
+    ]
+    Path("cases.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert "Left alone, as no one wording has 10 labels: q. --across-wordings" in calibrate("cases.jsonl")
+    assert not Calibration.load("calibration.json").applies_to(RISKY)
+    assert "labelled or not: noul:2" in calibrate("cases.jsonl", "--across-wordings")
+    assert Calibration.load("calibration.json").applies_to(RISKY)
+
+
+def test_labels_of_a_support_question_do_not_move_a_gate(use):
+    use(Scripted(angry=shy))
+    calibrate(write_cases(40, "angry", ANGRY))
+    calibration = Calibration.load("calibration.json")
+    assert calibration.has_fit(ANGRY) and calibration.adjust(ANGRY, [0.0, -0.3])[1] < -2
+
+    decider = Scripted(calibration=calibration, raw=True, risky=[0.42, 0.58], angry=[0.42, 0.58])
+    table = [("yes", 0.9, "block"), ("yes", 0.6, "review"), ("no", 0.95, "auto")]
+    verdict = Gate(decider, "risky", RISKY, table, on_error="review").decide({"command": "rm -rf /"})
+    assert (verdict.action, verdict.calibrated) == (None, False)
+    assert verdict.probabilities["yes"] == pytest.approx(0.42)
+    assert Gate(decider, "angry", ANGRY, table, on_error="review").decide("Thanks!").calibrated
+
+
+def test_receipts_from_before_and_after_version_1_stopped_applying_type_temperatures_are_both_undone(use):
+    shutil.copy(STORED / "calibration-1.json", "old.json")
+    old = Calibration.load("old.json")
+
+    def mild(state):
+        return softmax([random.Random(state).uniform(0, 1) + 3 * risky(state), 2.0, 0.0])
+
+    def halved(state):  # by the file's temperature of 2 for scores of this size
+        return softmax([math.log(probability) / 2 for probability in mild(state)])
+
+    then = Scripted(calibration=SimpleNamespace(digest="92456349767c29193113aab5133ac829"), harm=halved)
+    now = Scripted(calibration=old, raw=True, harm=mild)
+    for state in range(40):
+        Recorded(then if state < 20 else now, "receipts.jsonl").system_one(str(state), {"harm": HARM})
+    decisions = list(read_decisions("receipts.jsonl"))
+    assert len({decision.calibration for decision in decisions}) == 2
+    answers, _ = logged(read_cases("receipts.jsonl"), old=old)
+    for state, row in enumerate(rows_of(answers)):
+        assert row.probabilities == pytest.approx(mild(str(state)))
+    assert len(answers) == 40
 
 
 def test_receipts_need_neither_states_nor_a_model(use):
@@ -167,7 +248,12 @@ def test_setups_are_never_mixed(use):
 
 
 @pytest.mark.parametrize(
-    ("source", "message"), [({"calibrated": True}, "already calibrated"), ({"setup": None}, "do not name")]
+    ("source", "message"),
+    [
+        ({"calibrated": True}, "already calibrated"),
+        ({"calibration": Calibration(setup=SETUP), "raw": True}, "already calibrated"),
+        ({"setup": None}, "do not name"),
+    ],
 )
 def test_an_unfit_server_is_refused_after_one_request(use, source, message):
     fake = use(Scripted(risky=timid, **source))
@@ -216,13 +302,20 @@ def test_an_engine_answers_as_the_fit_foresaw():
     unseen = {"q": Noul(instructions="Is this new?")}
     with load_tiny(calibration="calibration.json") as engine:
         answers, reply = run_cases(engine, cases[:4]), engine.system_one("hello", unseen)
+        fitted = {"refund": cases[0].request.questions["refund"]}
+        mixed, only_fitted = engine.system_one("hello", fitted | unseen), engine.system_one("hello", fitted)
     expected = calibrated(rows_of(run_cases(plain, cases[:4])), calibration)
     for ours, theirs in zip(rows_of(answers), expected, strict=True):
         assert ours.probabilities == pytest.approx(theirs.probabilities, abs=1e-4)
     before = plain.system_one("hello", unseen)
-    odds = [r.nouls["q"].noul / (1 - r.nouls["q"].noul) for r in (before, reply)]
-    assert odds[1] == pytest.approx(odds[0] ** (1 / calibration.temperatures.get("noul:2", 1)), rel=1e-4)
-    assert (before.x_calibrated, reply.x_calibrated) == (False, True)
+    assert reply.nouls["q"].noul == pytest.approx(before.nouls["q"].noul, abs=1e-5)
+    assert (reply.nouls["q"].x_calibrated, reply.x_calibrated) == (False, False)
+    assert reply.x_calibration == calibration.digest
+    assert {name: answer.x_calibrated for name, answer in mixed.answers.items()} == {
+        "refund": True,
+        "q": False,
+    }
+    assert (mixed.x_calibrated, only_fitted.x_calibrated) == (False, True)
 
     with pytest.raises(SettingError, match="precision 'float32', not 'bfloat16'"):
         Engine.load(tiny_folder(), device="cpu", dtype="bfloat16", tune=False, calibration="calibration.json")

@@ -11,7 +11,7 @@ from scipy.special import softmax
 from scipy.stats import binom
 
 from engine import Choice, Noul, Score, SettingError
-from engine.digest import digest
+from engine.digest import calibration_digest, digest
 from engine.evaluation import metrics
 from engine.evaluation.cases import Scored
 from engine.evaluation.fitting import Finding, calibrated, fit
@@ -42,7 +42,7 @@ def answers(seed, count, options=2, signal=1.5, scale=1.0, lean=0.0, question="q
     ]
 
 
-def test_a_known_wording_gets_its_own_fit_and_any_other_its_types_temperature():
+def test_across_wordings_a_known_wording_gets_its_own_fit_and_any_other_its_types_temperature():
     assert STORED.adjust(RISKY, [2.0, 0.0]) == [0.0, 1.0]
     assert STORED.adjust(Noul(instructions="Is it safe?"), [2.0, 0.0]) == [0.5, 0.0]
     assert STORED.adjust(Choice(criteria=dict.fromkeys("abc")), [1.0, 0.0, 2.0]) == [2.0, 0.0, 4.0]
@@ -91,7 +91,9 @@ def test_a_file_that_an_editor_saved_again_loads(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2, "new": 1}, "version 2 calibration"),
+        ({"version": 3, "new": 1}, "version 3 calibration"),
+        ({"version": 0}, "invalid: version"),
+        ({"version": 1, "temperatures": {"noul:2": 0}}, "temperatures.noul:2"),
         ({"version": None}, "has no version"),
         ({"temperatures": {"noul:2": 0}}, "temperatures.noul:2"),
         ({"temperatures": {"noul": 1}}, "temperatures.noul"),
@@ -145,9 +147,49 @@ def test_a_calibrated_model_is_mostly_left_alone():
     assert kept.count("nothing") >= 16
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_the_labels_of_one_wording_change_no_other(seed):
+    rng = np.random.default_rng(seed)
+    own = answers(seed, rng.choice([12, 40, 120]), scale=rng.choice([0.1, 6]), question="own")
+    others = answers(seed + 100, rng.choice([15, 60]), scale=0.05, lean=[1, 0], question="other")
+    rare = [replace(row, wording=row.case) for row in answers(seed + 200, 30, scale=9, question="rare")]
+    alone, together = (fit(rows, SETUP).calibration for rows in (own, [*own, *others, *rare]))
+    assert together.questions.get("own") == alone.questions.get("own")
+    assert together.questions.keys() <= {"own", "other"}
+    for row in [*rare, *answers(seed, 5, question="unlabelled")]:
+        assert calibrated([row], together)[0].probabilities == pytest.approx(row.probabilities, abs=1e-12)
+
+
+def test_a_fit_across_wordings_applies_to_a_wording_without_being_its_own():
+    safe, three = Noul(instructions="Is it safe?"), Score(criteria=list("abc"))
+    assert [STORED.has_fit(question) for question in (RISKY, safe, three)] == [True, False, False]
+    assert [STORED.applies_to(question) for question in (RISKY, safe, three)] == [True, True, False]
+
+
+@pytest.mark.parametrize("count", [12, 40, 400])
+def test_a_flawless_sample_gives_no_more_certainty_than_its_size_supports(count):
+    gaps = np.random.default_rng(0).uniform(0.2, 0.6, count)
+    rows = [
+        replace(row, probabilities=softmax([(1 - 2 * row.gold) * gap, 0]).tolist())
+        for row, gap in zip(answers(0, count), gaps, strict=True)
+    ]
+    doubt = np.mean([1 - row.top for row in calibrated(rows, fit(rows, SETUP).calibration)])
+    assert 0.5 / (count + 1) < doubt < 3 / count  # from Jeffreys' estimate to the 95% upper bound
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_digest_of_a_files_json_is_that_of_the_loaded_file(tmp_path, version):
+    stored = STORED.model_dump(exclude_none=True) | {"version": version}
+    (path := tmp_path / "c.json").write_text(json.dumps(stored).replace(".0,", ","))
+    assert calibration_digest(json.loads(path.read_text())) == Calibration.load(path).digest
+    assert (Calibration.load(path).digest == STORED.digest) == (version == 2)
+
+
 def test_varying_wording_gets_one_temperature_which_a_common_question_does_not_skew():
     varied = [replace(row, wording=row.case) for row in answers(0, 600, scale=3)]
-    fitted = fit([*varied, *answers(1, 600, scale=0.2, lean=[3, 0], question="fixed")], SETUP)
+    fitted = fit(
+        [*varied, *answers(1, 600, scale=0.2, lean=[3, 0], question="fixed")], SETUP, across_wordings=True
+    )
     assert fitted.calibration.temperatures == {"noul:2": pytest.approx(3, rel=0.2)}
     assert list(fitted.calibration.questions) == ["fixed"]
     finding = fitted.findings[1]
@@ -157,7 +199,7 @@ def test_varying_wording_gets_one_temperature_which_a_common_question_does_not_s
 
 def test_sizes_that_share_a_temperature_are_fitted_together():
     rows = [*answers(0, 300, options=3, scale=4), *answers(1, 300, options=5, scale=4)]
-    fitted = fit([replace(row, wording=row.case) for row in rows], SETUP)
+    fitted = fit([replace(row, wording=row.case) for row in rows], SETUP, across_wordings=True)
     assert fitted.calibration.temperatures == {"choice:3-5": pytest.approx(4, rel=0.2)}
     assert [sum(row.probabilities) for row in fitted.findings[0].after] == pytest.approx([1] * 600)
 
@@ -165,7 +207,7 @@ def test_sizes_that_share_a_temperature_are_fitted_together():
 def test_a_question_that_the_types_temperature_harms_is_exempt():
     varied = [replace(row, wording=row.case) for row in answers(0, 200, scale=8)]
     sound = answers(1, 80, question="sound")
-    calibration = fit([*varied, *sound], SETUP).calibration
+    calibration = fit([*varied, *sound], SETUP, across_wordings=True).calibration
     assert calibration.temperatures["noul:2"] > 4
     assert calibration.questions["sound"].temperature == pytest.approx(1, rel=0.4)
 
@@ -190,7 +232,8 @@ def test_no_label_of_a_state_shapes_its_held_out_answers():
     rows = answers(0, 30, scale=6)
     rows = [replace(row, wording=f"{row.case}-{copy}") for row in rows for copy in range(3)]
     flipped = [replace(row, gold=1 - row.gold) if row.case == "0-0" else row for row in rows]
-    ours, theirs = ([r.probabilities for r in fit(x, SETUP).findings[0].after] for x in (rows, flipped))
+    findings = [fit(x, SETUP, across_wordings=True).findings[0] for x in (rows, flipped)]
+    ours, theirs = ([row.probabilities for row in finding.after] for finding in findings)
     assert ours[:3] == theirs[:3]
     assert ours[3:] != theirs[3:]
 
@@ -246,7 +289,9 @@ def test_certain_answers_and_one_sided_labels_give_a_finite_fit():
 def test_too_few_labels():
     with pytest.raises(SettingError, match="needs 10 labelled states, not 9"):
         fit(answers(0, 9, scale=5) * 20, SETUP)
-    assert not fit(answers(0, 19, lean=[9, 0]), SETUP).calibration.questions
+    for count in (10, 19):
+        entry = fit(answers(0, count, lean=[9, 0]), SETUP).calibration.questions["q"]
+        assert entry.temperature > 3 and entry.bias is None
     assert fit(answers(0, 20, lean=[9, 0]), SETUP).calibration.questions["q"].bias
 
 
@@ -267,6 +312,19 @@ def test_the_labels_it_asks_for_are_about_enough():
     assert 90 < needed < 1500
     assert found.count(None) <= 4
     assert fit(answers(0, 200, signal=0), SETUP).findings[0].needed is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_count_of_labels_is_given_without_skill(seed):
+    rows = answers(seed, 60, signal=0.1, scale=30)
+    lucky = [replace(row, probabilities=[1 - 1e-9, 1e-9], gold=0) for row in rows[:2]]
+    [finding] = fit([*lucky, *rows[2:]], SETUP, max_error=0.3).findings
+    assert (finding.skill, finding.needed) == (False, None)
+
+
+def test_one_sure_answer_gives_no_count_of_labels():
+    top = np.array([0.999, *[0.7] * 99])
+    assert Bound().test_size(Outcomes(top, np.arange(100) >= 70)) is None
 
 
 def test_labels_are_held_back_only_where_they_buy_a_threshold():

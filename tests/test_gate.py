@@ -225,6 +225,17 @@ def test_cascades_nest_and_pass_on_what_null_or_a_calibration_cannot_vouch_for(a
     assert [source["decider"] for source in reply.x_sources.values()] == ["cheap", "strong"]
 
 
+def test_a_cascade_says_of_each_answer_whether_it_was_calibrated(ask):
+    fitted = calibration_of(RISKY, 0.8)
+    cheap = Scripted("cheap", calibration=fitted, raw=True, risky=[0.9, 0.1], team=[0.9, 0.05, 0.05])
+    strong = Scripted("strong", calibrated=True, team=[0, 1, 0])
+    for threshold, flags in [(0.5, [True, False]), (fitted, [True, True])]:
+        reply = ask(Cascade(cheap, strong, threshold), {"risky": RISKY, "team": TEAM})
+        assert [answer.x_calibrated for answer in reply.answers.values()] == flags
+        assert [source["calibrated"] for source in reply.x_sources.values()] == flags
+        assert reply.x_calibrated == all(flags)
+
+
 def test_a_cascade_hides_no_error(ask):
     with pytest.raises(RequestError):
         ask(Cascade(Scripted(q=[0.5, 0.5]), Scripted(q=RequestError()), 0.9), {"q": RISKY})

@@ -214,7 +214,17 @@ def test_the_official_sdk_reads_a_response_as_we_do():
     theirs = sdk.SystemOneResponse.model_validate_json(json.dumps(wire))
     for group, name in [("nouls", "n"), ("choices", "c"), ("scores", "s")]:
         assert list(getattr(ours, group)) == [name]
-        assert getattr(ours, group)[name].model_dump() == getattr(theirs, group)[name].model_dump()
+        assert wire["answers"][name]["x_calibrated"] is False
+        standard = getattr(ours, group)[name].model_dump(exclude={"x_calibrated"})
+        assert standard == getattr(theirs, group)[name].model_dump()
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_an_answer_with_no_flag_of_its_own_takes_the_replys(flag):
+    answers = {"a": {"type": "noul", "noul": 0.5}, "b": {"type": "noul", "noul": 0.5, "x_calibrated": True}}
+    wire = {"model": "m", "usage": {"input_tokens": 1}, "answers": answers, "x_calibrated": flag}
+    reply = Response.model_validate_json(json.dumps(wire))
+    assert [answer.x_calibrated for answer in reply.answers.values()] == [flag, True]
 
 
 def test_the_schema_imports_no_model_library():

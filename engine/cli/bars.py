@@ -44,8 +44,16 @@ def print_bars(request: Request, replies: Sequence[tuple[str, Response]]) -> Non
         show(_rows(labels[name], answers[name], bar_width))
         console.print()
     for _, reply in replies:
-        calibrated = ", calibrated" if reply.x_calibrated else ""
-        console.print(_plain(f"{reply.model}, {reply.usage.input_tokens:,} tokens{calibrated}", "dim"))
+        footer = f"{reply.model}, {reply.usage.input_tokens:,} tokens{_calibrated(reply)}"
+        console.print(_plain(footer, "dim"))
+
+
+def _calibrated(reply: Response) -> str:
+    if reply.x_calibrated:
+        return ", calibrated"
+    if names := [name for name, answer in reply.answers.items() if answer.x_calibrated]:
+        return f", calibrated only for {', '.join(names)}"
+    return ", not calibrated: the calibration has no fit for these wordings" if reply.x_calibration else ""
 
 
 def _labels(question: Question, answer: Answer) -> dict[str, str]:

@@ -23,6 +23,13 @@ def calibrate(
         float, Option(metavar="SHARE", help="The most errors among the answers that a threshold accepts.")
     ] = 0.05,
     confidence: Annotated[float, Option(metavar="SHARE", help="How surely that bound must hold.")] = 0.9,
+    across_wordings: Annotated[
+        bool,
+        Option(
+            "--across-wordings",
+            help="Also fit a temperature for each type of question. It changes unlabelled questions too.",
+        ),
+    ] = False,
     setup: Annotated[
         int | None, Option(min=1, metavar="N", help="Which setup to fit, if the receipts hold several.")
     ] = None,
@@ -67,9 +74,9 @@ def calibrate(
         with loading.open(spec, tune=tune) as decider:
             answers, source = uncalibrated.asked(decider, stated)
 
-    fitted = fit(rows_of(answers), source, max_error, confidence)
+    fitted = fit(rows_of(answers), source, max_error, confidence, across_wordings=across_wordings)
     fitted.calibration.save(out)
-    report = report_of(fitted, answers[0].model, str(out))
+    report = report_of(fitted, answers[0].model, str(out), across_wordings=across_wordings)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -92,7 +99,7 @@ def _check_unneeded(out: Path, logged_under: set[str | None]) -> None:
         replaced = Calibration.load(out)
     except SettingError:
         return
-    if replaced.digest in logged_under:
+    if replaced.by_digest.keys() & logged_under:
         raise SettingError(
             f"receipts were logged under {out}, and cannot be fitted without it. Give another name as --out."
         )

@@ -6,7 +6,7 @@ from typing import Any
 from engine.cli.tables import print_line, print_table
 from engine.evaluation import metrics
 from engine.evaluation.cases import Scored
-from engine.evaluation.fitting import Finding, Fitted, fewest_for_threshold
+from engine.evaluation.fitting import FEWEST_STATES, Finding, Fitted, fewest_for_threshold
 from engine.evaluation.scaling import FOLDS
 from engine.evaluation.thresholds import Bound
 
@@ -16,7 +16,7 @@ _FIGURES = {"accuracy": metrics.accuracy, "log_loss": metrics.log_loss, "ece": m
 Json = dict[str, Any]
 
 
-def report_of(fitted: Fitted, model: str, out: str) -> Json:
+def report_of(fitted: Fitted, model: str, out: str, *, across_wordings: bool) -> Json:
     findings = fitted.findings
     before, after = ([row for f in findings for row in getattr(f, when)] for when in ("before", "after"))
     return {
@@ -24,6 +24,7 @@ def report_of(fitted: Fitted, model: str, out: str) -> Json:
         "file": out,
         "model": model,
         **fitted.calibration.model_dump(include={"setup", "max_error", "confidence", "temperatures"}),
+        "across_wordings": across_wordings,
         "repeats": fitted.repeats,
         "overall": _change(before, after),
         "questions": [_question(finding) for finding in findings],
@@ -31,7 +32,7 @@ def report_of(fitted: Fitted, model: str, out: str) -> Json:
 
 
 def _question(finding: Finding) -> Json:
-    names = ("wordings", "kept", "skill", "threshold", "coverage", "needed")
+    names = ("wordings", "states", "kept", "skill", "threshold", "coverage", "needed")
     return {
         "question": finding.question,
         "wording": finding.before[0].wording if finding.wordings == 1 else None,
@@ -58,7 +59,7 @@ def print_report(report: Json) -> None:
         [_row(name, found) for name, found in [*overall.items(), *questions.items()]],
         names=2,
     )
-    if unskilled := [name for name, found in questions.items() if not found["skill"]]:
+    if unskilled := [name for name, found in questions.items() if _judged(found) and not found["skill"]]:
         print_line(f"No skill shown beyond the labels' base rates: {', '.join(unskilled)}.")
     if report["repeats"]:
         print_line(f"Left out {report['repeats']:,} labels that repeat a state and question.")
@@ -73,8 +74,17 @@ def print_report(report: Json) -> None:
         verdicts[_verdict(found, fewest)].append(name)
     for verdict, names in verdicts.items():
         print_line(f"  {', '.join(names)}: {verdict}")
-    if all(found["kept"] == "nothing" for found in questions.values()) and not report["temperatures"]:
+    if kinds := ", ".join(report["temperatures"]):
+        print_line(
+            f"The fit across wordings changes every question of these kinds, labelled or not: {kinds}."
+        )
+    elif all(found["kept"] == "nothing" for found in questions.values()):
         print_line("Nothing helped, so the file changes no probability.")
+    if varied := [name for name, found in questions.items() if _unpooled(found, report)]:
+        print_line(
+            f"Left alone, as no one wording has {FEWEST_STATES} labels: {', '.join(varied)}. "
+            "--across-wordings fits such questions together."
+        )
     print_line(f"Wrote {report['file']}. Use it with --calibration, or Engine.load(calibration=...).")
 
 
@@ -95,11 +105,26 @@ def _row(name: str, found: Json) -> list[str]:
     return [name, found["kept"], f"{found['labels']:,}", f"{found['majority']:.2f}", *changes]
 
 
+def _judged(found: Json) -> bool:
+    """Whether these labels could have shown the model's skill."""
+    return found["states"] >= FEWEST_STATES and found["majority"] < 1
+
+
+def _unpooled(found: Json, report: Json) -> bool:
+    return found["wordings"] > 1 and not report["across_wordings"]
+
+
 def _verdict(found: Json, fewest: int) -> str:
     if found["threshold"] is not None:
         return f"{found['threshold']}, which accepts {found['coverage']:.0%} of answers"
+    if _judged(found) and not found["skill"]:
+        return "none. The model is the problem: it shows no skill here. Try another model or wording."
     if found["wordings"] > 1:
         return "none. The wording varies, and a threshold needs many labels for one wording."
+    if found["states"] < FEWEST_STATES:
+        return "none, too few labels to judge the model."
+    if not _judged(found):
+        return "none. Every label is the same, which cannot show whether the model tells cases apart."
     if found["needed"]:
         return f"none, too few labels. It needs roughly {found['needed']:,}."
     if found["labels"] < fewest:

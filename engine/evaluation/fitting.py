@@ -32,8 +32,8 @@ from engine.readout import softmax
 from engine.readout.calibration import WIDEST_GAP, Calibration, Entry, kind_of
 from engine.schema import Setup
 
-FEWEST_STATES = 10  # for a type's temperature
-FEWEST_OWN = 20  # for a fit to one wording
+FEWEST_STATES = 10  # for a temperature
+FEWEST_OWN = 20  # for a bias, and for a wording to depart from a fit across wordings
 _BIAS_SPREADS = (0.25, 1.0)  # for options that are about equally common, and for those that are not
 
 _KeyT = TypeVar("_KeyT", bound=Hashable)
@@ -48,7 +48,7 @@ class Finding:
     kept: Kept
     threshold: float | None = None
     coverage: float | None = None  # the share of the test half that reached the threshold
-    needed: int | None = None  # labels that may yield a threshold; None if these answers promise none
+    needed: int | None = None  # labels that may yield a threshold; None without skill, or if none would
 
     @property
     def question(self) -> str:
@@ -57,6 +57,10 @@ class Finding:
     @property
     def wordings(self) -> int:
         return len({row.wording for row in self.before})
+
+    @property
+    def states(self) -> int:
+        return _states(self.before)
 
     @property
     def skill(self) -> bool:
@@ -79,8 +83,19 @@ class Fitted:
     repeats: int  # labels left out because another has the same state and wording
 
 
-def fit(rows: Iterable[Scored], setup: Setup, max_error: float = 0.05, confidence: float = 0.9) -> Fitted:
-    """`rows` hold the uncalibrated probabilities that `setup` gave. Those with no label are ignored."""
+def fit(
+    rows: Iterable[Scored],
+    setup: Setup,
+    max_error: float = 0.05,
+    confidence: float = 0.9,
+    *,
+    across_wordings: bool = False,
+) -> Fitted:
+    """`rows` hold the uncalibrated probabilities that `setup` gave. Those with no label are ignored.
+
+    Each wording is fitted to its own labels alone. `across_wordings` also fits a temperature for each type
+    and size of question, which applies to every wording with no fit of its own, labelled or not.
+    """
     bound, given = Bound(max_error, confidence), labelled(rows)
     repeated = _group(given, lambda row: (row.state_hash, row.wording)).values()
     # Where repeats disagree, the first would be no fair draw from a file that is sorted by label.
@@ -88,9 +103,12 @@ def fit(rows: Iterable[Scored], setup: Setup, max_error: float = 0.05, confidenc
     kinds = _group(distinct, lambda row: kind_of(row.type, len(row.options)))
     if (most := max(map(_states, kinds.values()), default=0)) < FEWEST_STATES:
         raise SettingError(f"too few labels: a calibration needs {FEWEST_STATES} labelled states, not {most}")
-    fitting = _Fitting(distinct, bound)
-    for kind, members in kinds.items():
-        fitting.fit_kind(kind, members)
+    fitting = _Fitting(bound)
+    if across_wordings:
+        for kind, members in kinds.items():
+            fitting.fit_kind(kind, members)
+    else:
+        fitting.fit_wordings(distinct)
     calibration = Calibration(
         setup=setup,
         max_error=max_error,
@@ -115,28 +133,37 @@ def fewest_for_threshold(bound: Bound) -> int:
 
 
 class _Fitting:
-    def __init__(self, rows: Sequence[Scored], bound: Bound) -> None:
+    def __init__(self, bound: Bound) -> None:
         self.temperatures: dict[str, float] = {}
         self.entries: dict[str, Entry] = {}
         self.findings: list[Finding] = []
         self._bound = bound
-        # A shuffle that owes nothing to the labels or to the order of the file.
-        states = sorted({row.state_hash for row in rows}, key=digest)
-        self._rank = {state: rank for rank, state in enumerate(states)}
+        self._rank: dict[str, int] = {}  # by state, among the labels being fitted; it gives their folds
+
+    def fit_wordings(self, rows: list[Scored]) -> None:
+        rare, common = _rare_and_common(rows, FEWEST_STATES)
+        for members in rare:
+            self.findings.append(Finding(members, members, "nothing"))
+        for members in common:
+            self._rank = _shuffled(members)
+            self._fit_wording(members, nothing)
 
     def fit_kind(self, kind: str, rows: list[Scored]) -> None:
-        counts = Counter(row.wording for row in rows)
-        rare = [row for row in rows if counts[row.wording] < FEWEST_OWN]
-        common = [row for row in rows if counts[row.wording] >= FEWEST_OWN]
+        self._rank = _shuffled(rows)
+        rare, common = _rare_and_common(rows, FEWEST_OWN)
         # A common wording can have a temperature of its own, so it should not set that of the rest.
-        shared = self._fit_shared(rare if _states(rare) >= FEWEST_OWN else rows)
+        pooled = [row for members in rare for row in members]
+        shared = self._fit_shared(pooled if _states(pooled) >= FEWEST_OWN else rows)
         if (scaling := shared(NO_FOLDS)).kept != "nothing":
             self.temperatures[kind] = scaling.temperature
-        for members in _group(rare, lambda row: row.question).values():
+        for members in rare:
             self.findings.append(self._without_threshold(members, shared))
-        for members in _group(common, lambda row: row.wording).values():
-            members.sort(key=lambda row: self._rank[row.state_hash])
-            self.findings.append(self._with_threshold(members) or self._from_all(members, shared))
+        for members in common:
+            self._fit_wording(members, shared)
+
+    def _fit_wording(self, rows: list[Scored], shared: Fit) -> None:
+        rows.sort(key=lambda row: self._rank[row.state_hash])
+        self.findings.append(self._with_threshold(rows) or self._from_all(rows, shared))
 
     def _fit_shared(self, rows: list[Scored]) -> Fit:
         if _states(rows) < FEWEST_STATES:
@@ -176,7 +203,9 @@ class _Fitting:
         labels = self._labels(rows)
         predicted = _foreseen(choice, labels)
         finding = Finding(rows, _answering(rows, predicted), choice(NO_FOLDS).kept)
-        if finding.wordings > 1 or not (size := self._bound.test_size(Outcomes.of(predicted, labels.gold))):
+        if finding.wordings > 1 or not finding.skill:
+            return finding
+        if not (size := self._bound.test_size(Outcomes.of(predicted, labels.gold))):
             return finding
         needed = max(2 * size, fewest_for_threshold(self._bound), 1.5 * len(rows))
         return replace(finding, needed=10 * math.ceil(needed / 10))
@@ -195,8 +224,22 @@ class _Fitting:
         return Labels(scores, np.array([row.gold for row in rows]), np.array(folds))
 
 
+def _rare_and_common(rows: list[Scored], fewest: int) -> tuple[list[list[Scored]], list[list[Scored]]]:
+    """The rows of wordings with under `fewest` labels, by question id, and the other rows, by wording."""
+    counts = Counter(row.wording for row in rows)
+    rare = _group((row for row in rows if counts[row.wording] < fewest), lambda row: row.question)
+    common = _group((row for row in rows if counts[row.wording] >= fewest), lambda row: row.wording)
+    return list(rare.values()), list(common.values())
+
+
+def _shuffled(rows: list[Scored]) -> dict[str, int]:
+    """Each state's rank in an order that owes nothing to the labels or to the order of the file."""
+    return {state: rank for rank, state in enumerate(sorted({row.state_hash for row in rows}, key=digest))}
+
+
 def _own_fits(labels: Labels) -> list[Fit]:
-    biases = [fitted(partial(fit_bias, spread=spread), labels) for spread in _BIAS_SPREADS]
+    spreads = _BIAS_SPREADS if len(labels) >= FEWEST_OWN else ()
+    biases = [fitted(partial(fit_bias, spread=spread), labels) for spread in spreads]
     return [fitted(fit_temperature, labels), *biases]
 
 

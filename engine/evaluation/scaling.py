@@ -10,7 +10,7 @@ from scipy.optimize import minimize, minimize_scalar
 
 FOLDS = 5
 _LOG_RANGE = (-np.log(100), np.log(100))  # of a temperature
-_LOG_SPREAD = 1.5  # of the prior on a temperature's logarithm; it keeps a flawless sample from reaching 0
+_LOG_SPREAD = 1.5  # of the prior on a temperature's logarithm
 _LEAST_GAIN = 1.0  # nats over all held-out labels; chance alone often gains less
 
 Kept = Literal["nothing", "type temperature", "temperature", "bias"]
@@ -36,6 +36,17 @@ class Labels:
     def loss(self, predicted: np.ndarray) -> float:
         """The summed log loss of log probabilities [labels, options]."""
         return -float(predicted[np.arange(len(self)), self.gold].sum())
+
+    def targets(self) -> np.ndarray:
+        """The probabilities [labels, options] that a fit aims at, as in Platt scaling.
+
+        n right answers show an error rate of about 1 / (2n + 2) by Jeffreys' prior, not of 0. That share of
+        each label goes to its other options, so that a small flawless sample cannot make the model certain.
+        """
+        right = np.arange(self.scores.shape[1]) == self.gold[:, None]
+        others = np.isfinite(self.scores) & ~right
+        doubt = others / np.maximum(others.sum(1, keepdims=True), 1) / (2 * len(self) + 2)
+        return doubt + right * (1 - doubt.sum(1, keepdims=True))
 
 
 @dataclass(frozen=True)
@@ -84,9 +95,11 @@ def held_out(fit: Fit, labels: Labels, hidden: Folds = NO_FOLDS) -> np.ndarray:
 
 
 def fit_temperature(labels: Labels, kept: Kept = "temperature") -> Scaling:
+    targets, real = labels.targets(), np.isfinite(labels.scores)
+
     def objective(log_temperature: float) -> float:
         predicted = Scaling(kept, np.exp(log_temperature)).predict(labels)
-        return labels.loss(predicted) + (log_temperature / _LOG_SPREAD) ** 2 / 2
+        return -targets[real] @ predicted[real] + (log_temperature / _LOG_SPREAD) ** 2 / 2
 
     return Scaling(kept, float(np.exp(minimize_scalar(objective, bounds=_LOG_RANGE).x)))
 
@@ -104,18 +117,17 @@ def fit_bias(labels: Labels, spread: float) -> Scaling:
         return Scaling()
     centred = labels.scores - labels.scores.mean(1, keepdims=True)
     leaning = centred.mean(0)
-    departure, rows = centred - leaning, np.arange(len(labels))
+    departure, targets = centred - leaning, labels.targets()
     # The parameters are log(temperature), kept - 1 and the offsets: all zero changes nothing.
     precision = np.array([_LOG_SPREAD, 1.0, *[spread] * len(leaning)]) ** -2
 
     def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
         scaled = departure * np.exp(-x[0])
         predicted = _log_softmax(scaled + (1 + x[1]) * leaning + x[2:])
-        residual = np.exp(predicted)
-        residual[rows, labels.gold] -= 1
+        residual = np.exp(predicted) - targets
         by_option = residual.sum(0)
         gradient = np.concatenate([[-np.vdot(residual, scaled), by_option @ leaning], by_option])
-        return labels.loss(predicted) + precision @ x**2 / 2, gradient + precision * x
+        return -np.vdot(targets, predicted) + precision @ x**2 / 2, gradient + precision * x
 
     bounds = [_LOG_RANGE, *[(None, None)] * (len(precision) - 1)]
     x = minimize(objective, np.zeros(len(precision)), jac=True, method="L-BFGS-B", bounds=bounds).x

@@ -16,6 +16,7 @@ from engine.errors import SettingError
 
 _STEP = 1e-6  # thresholds lie on this grid
 _POWER = 0.8  # the chance of a pass that an estimate of the labels needed aims at
+_FEWEST_SEEN = 10  # answers above a threshold, to estimate anything from them
 
 
 class Outcomes(NamedTuple):
@@ -72,6 +73,7 @@ class Bound:
         sizes = np.ceil(self.fewest * 1.1 ** np.arange(50)).astype(int)
         allowed = np.floor(bdtrik(1 - self.confidence, sizes, self.max_error))
         likely = bdtr(allowed, sizes, rates[:, None]) >= _POWER  # [candidates, sizes]
+        likely[counts < _FEWEST_SEEN] = False
         needed = np.where(likely, sizes, np.inf).min(1) * len(seen.top) / counts
         return math.ceil(needed.min()) if likely.any() else None
 

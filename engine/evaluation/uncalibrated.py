@@ -32,12 +32,12 @@ def logged(
     """The answers that receipts recorded, with `old` undone. Of several setups `number` picks one, from 1."""
     answers = logged_answers(cases)
     if old is not None:
-        if all(answer.calibration != old.digest for answer in answers):
+        if all(answer.calibration not in old.by_digest for answer in answers):
             raise SettingError("no labelled receipt was logged under the file given as --calibration")
-        answers = [_undone(answer, old) if answer.calibration == old.digest else answer for answer in answers]
+        answers = [_undone(answer, old) for answer in answers]
     by_setup: dict[Setup, list[Answered]] = {}
     for answer in answers:
-        if answer.setup and not answer.calibrated:
+        if answer.setup and not (answer.calibrated or answer.calibration):
             by_setup.setdefault(answer.setup, []).append(answer)
     if not by_setup:
         raise SettingError(
@@ -63,8 +63,10 @@ def logged(
 
 
 def _undone(answer: Answered, old: Calibration) -> Answered:
+    if (applied := old.by_digest.get(answer.calibration or "")) is None:
+        return answer
     rows = [
-        replace(row, probabilities=softmax(old.undo_wording(row.wording, row.type, row.probabilities)))
+        replace(row, probabilities=softmax(applied.undo_wording(row.wording, row.type, row.probabilities)))
         for row in answer.rows
     ]
     return replace(answer, rows=rows, calibrated=False, calibration=None)
@@ -72,7 +74,7 @@ def _undone(answer: Answered, old: Calibration) -> Answered:
 
 def _setup_of(answers: list[Answered]) -> Setup:
     setup = answers[0].setup
-    if any(answer.calibrated for answer in answers):
+    if any(answer.calibrated or answer.calibration for answer in answers):
         raise SettingError("the replies are already calibrated; start the server without --calibration")
     if setup is None:
         raise SettingError(

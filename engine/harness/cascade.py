@@ -19,8 +19,11 @@ class CascadeResponse(Response):
 def sources_of(decider: str, reply: Response, seconds: float = 0) -> dict[str, dict[str, Any]]:
     if isinstance(reply, CascadeResponse):
         return reply.x_sources
-    head = reply.model_dump(include={"model", "x_setup", "x_calibrated", "x_calibration"})
-    return dict.fromkeys(reply.answers, source_of(decider, head, seconds))
+    head = reply.model_dump(include={"model", "x_setup", "x_calibration"})
+    return {
+        name: source_of(decider, head | {"x_calibrated": answer.x_calibrated}, seconds)
+        for name, answer in reply.answers.items()
+    }
 
 
 class Cascade:

@@ -22,7 +22,10 @@ logger = logging.getLogger("engine")
 
 @dataclass(frozen=True)
 class Verdict:
-    """`action` is None if the gate abstained. `receipt` is the id that a label refers to."""
+    """`action` is None if the gate abstained. `receipt` is the id that a label refers to.
+
+    `calibrated` says whether a calibration's fit applied to these probabilities.
+    """
 
     action: str | None
     branch: Branch
@@ -30,6 +33,7 @@ class Verdict:
     threshold: float | None = None
     error: BaseException | None = None
     receipt: str | None = None
+    calibrated: bool = False
 
 
 class Gate:
@@ -96,15 +100,18 @@ class Gate:
 
     def _judge(self, call: Call) -> Verdict:
         assert call.reply
-        probabilities = probabilities_of(call.reply.answers[self.name])
+        answer = call.reply.answers[self.name]
+        probabilities, calibrated = probabilities_of(answer), answer.x_calibrated
         options = option_keys(self.question)
         if len(probabilities) != len(options) or not all(0 <= probabilities[key] <= 1 for key in options):
             raise NumericalError(f"{call.decider} did not give a probability for each option")
         source = sources_of(call.decider, call.reply)[self.name]
         rule = None if source["model"] == "null" else self._table.match(probabilities, source)
         if rule and rule.action in self._allowed:
-            return Verdict(rule.action, "act", probabilities, rule.threshold)
-        return Verdict(None, "abstain", probabilities, self._table.missed(probabilities))
+            return Verdict(rule.action, "act", probabilities, rule.threshold, calibrated=calibrated)
+        return Verdict(
+            None, "abstain", probabilities, self._table.missed(probabilities), calibrated=calibrated
+        )
 
     def _fail(self, call: Call, error: BaseException) -> Verdict:
         call.reply, call.error = None, error

@@ -21,7 +21,7 @@ def check_threshold(threshold: Threshold) -> None:
 
 def require_calibrated(calibration: Calibration, source: Mapping[str, Any]) -> None:
     """A calibration's thresholds say nothing of probabilities that it did not adjust."""
-    if source["calibration"] != calibration.digest or not source["setup"]:
+    if source["calibration"] not in calibration.by_digest or not source["setup"]:
         raise SettingError(
             f"the threshold comes from a calibration that {source['decider']} did not apply; "
             "load the model with that calibration"

@@ -5,22 +5,20 @@ than such a softmax.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from engine.errors import NumericalError
+from engine.readout.calibration import Calibration
 from engine.schema import Answer, Choice, ChoiceAnswer, NoulAnswer, Question, Score, ScoreAnswer
-
-Adjust = Callable[[Question, list[float]], list[float]]
-"""From a question's scores (log probabilities, less any constant) to better ones."""
 
 
 def read_answers(
     questions: Mapping[str, Question],
     logits: Sequence[Sequence[np.ndarray]],
     temperatures: Mapping[str, float] | None = None,
-    adjust: Adjust | None = None,
+    calibration: Calibration | None = None,
 ) -> dict[str, Answer]:
     """`logits[i]` is `[readings][options]` for question `i`, in option order; a noul's is (yes, no)."""
     answers: dict[str, Answer] = {}
@@ -32,7 +30,11 @@ def read_answers(
                 f"The model gave a logit that is not finite for question {name!r}. "
                 "If it runs in float16, use bfloat16 or float32."
             )
-        answers[name] = answer_from(question, softmax(adjust(question, values) if adjust else values))
+        if calibration and calibration.applies_to(question):
+            answer = answer_from(question, softmax(calibration.adjust(question, values)))
+            answers[name] = answer.model_copy(update={"x_calibrated": True})
+        else:
+            answers[name] = answer_from(question, softmax(values))
     return answers
 
 

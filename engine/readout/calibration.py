@@ -1,8 +1,10 @@
 """A calibration file, and applying it. `engine.evaluation.fitting` makes one."""
 
 import json
+import logging
 import math
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -10,11 +12,13 @@ from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from engine.digest import digest
+from engine.digest import calibration_digest
 from engine.errors import SettingError
-from engine.schema import Question, Setup, wording_hash
+from engine.schema import Question, Setup, option_keys, wording_hash
 
-VERSION = 1
+log = logging.getLogger("engine")
+
+VERSION = 2
 # A noul's probability cannot express a much wider gap between two scores, so a fit never sees one.
 WIDEST_GAP = 30.0
 
@@ -28,6 +32,10 @@ def kind_of(question_type: str, options: int) -> str:
     """The name of the questions that share a temperature, such as "choice:3-5"."""
     size = "2" if options <= 2 else "3-5" if options <= 5 else "6-10" if options <= 10 else "11+"
     return f"{question_type}:{size}"
+
+
+def _kind(question: Question) -> str:
+    return kind_of(question.type, len(option_keys(question)))
 
 
 class _Stored(BaseModel):
@@ -44,14 +52,20 @@ class Entry(_Stored):
 
 
 class Calibration(_Stored):
-    """Corrections to one setup's probabilities, and thresholds on the corrected ones."""
+    """Corrections to one setup's probabilities, and thresholds on the corrected ones.
 
-    version: Literal[1] = 1
+    A wording that is not in `questions` is left alone, unless a fit across wordings was asked for.
+    """
+
+    version: Literal[2] = 2
     setup: Setup
     max_error: _Share = 0.05
     confidence: _Share = 0.9
-    temperatures: dict[_Kind, _Temperature] = {}
+    temperatures: dict[_Kind, _Temperature] = {}  # the fit across wordings
     questions: dict[str, Entry] = {}  # by wording hash
+    # Version 1 applied these to every wording, and did not record which wordings had labels. They are
+    # never applied now, and are kept to undo the answers that were logged then.
+    version_1_temperatures: dict[_Kind, _Temperature] | None = None
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -64,20 +78,49 @@ class Calibration(_Stored):
             raise SettingError(f"{path} is not a file that `forkscore calibrate` wrote: it has no version")
         if version > VERSION:
             raise SettingError(
-                f"{path} is a version {version} calibration, and this forkscore reads version {VERSION}"
+                f"{path} is a version {version} calibration, and this forkscore reads up to version {VERSION}"
             )
+        if version == 1:
+            stored["version_1_temperatures"] = stored.pop("temperatures", None) or None
+            stored["version"] = VERSION
         try:
-            return cls.model_validate(stored, strict=True)
+            calibration = cls.model_validate(stored, strict=True)
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"]))
             raise SettingError(f"The calibration {path} is invalid: {where}: {fault['msg']}") from None
+        if calibration.version_1_temperatures:
+            listed = ", ".join(repr(entry.id) for entry in calibration.questions.values())
+            log.warning(
+                f"{path} calibrates {f'only {listed}' if listed else 'no question'}. Its temperatures for "
+                f"{', '.join(calibration.version_1_temperatures)} are not applied, because version 1 did not "
+                "record which questions they were fitted on. Calibrate again, or name those questions with "
+                "Calibration.with_wordings."
+            )
+        return calibration
 
     @cached_property
     def digest(self) -> str:
         """Of what changes the probabilities. Replies carry it as `x_calibration`."""
-        entries = {wording: [entry.temperature, entry.bias] for wording, entry in self.questions.items()}
-        return digest([sorted(self.temperatures.items()), sorted(entries.items())])
+        return calibration_digest(self.model_dump())
+
+    @cached_property
+    def by_digest(self) -> "dict[str, Calibration]":
+        """For each digest under which this file's answers can have been logged, what was applied to them."""
+        applied = [self]
+        if self.version_1_temperatures:
+            applied.append(self._with(temperatures=self.version_1_temperatures))
+        return {calibration.digest: calibration for calibration in applied}
+
+    def with_wordings(self, questions: Mapping[str, Question]) -> Self:
+        """Give a version 1 file's type temperatures to the questions, by id, whose labels fitted them."""
+        temperatures = self.version_1_temperatures or {}
+        entries = {
+            wording_hash(question): Entry(id=name, temperature=temperatures[_kind(question)])
+            for name, question in questions.items()
+            if _kind(question) in temperatures
+        }
+        return self._with(questions=entries | self.questions)
 
     def save(self, path: str | Path) -> None:
         """A reader finds the old file or the new one, never a part."""
@@ -105,6 +148,14 @@ class Calibration(_Stored):
                 "Load the model as it was loaded then, or calibrate again."
             )
 
+    def has_fit(self, question: Question) -> bool:
+        """Whether it was fitted to labels of this exact wording."""
+        return bool(self.questions) and wording_hash(question) in self.questions
+
+    def applies_to(self, question: Question) -> bool:
+        """Whether its answers are calibrated: by their own fit, or by one across wordings."""
+        return self.has_fit(question) or _kind(question) in self.temperatures
+
     def adjust(self, question: Question, scores: list[float]) -> list[float]:
         """From log probabilities, less any constant, to calibrated ones."""
         wording = wording_hash(question) if self.questions else ""
@@ -130,6 +181,10 @@ class Calibration(_Stored):
         """The least calibrated top probability at which the error bound holds; None if there is none."""
         entry = self.questions.get(wording_hash(question))
         return entry.threshold if entry else None
+
+    def _with(self, **changes: object) -> Self:
+        """Unlike `model_copy`, this drops the cached digest."""
+        return self.model_validate(self.model_dump(exclude={"version_1_temperatures"}) | changes)
 
     def _scaling(self, wording: str, question_type: str, options: int) -> tuple[float, list[float]]:
         if (entry := self.questions.get(wording)) is None:

@@ -24,11 +24,12 @@ def read_reply(
     """rows: each suffix's label logits. readings: per question, how many consecutive rows are its own."""
     rest = iter(rows)
     logits = [list(islice(rest, count)) for count in readings]
+    answers = read_answers(questions, logits, temperatures, calibration)
     return Response(
         model=model,
         usage=usage,
-        answers=read_answers(questions, logits, temperatures, calibration.adjust if calibration else None),
-        x_calibrated=calibration is not None,
+        answers=answers,
+        x_calibrated=all(answer.x_calibrated for answer in answers.values()),
         x_calibration=calibration.digest if calibration else None,
         x_setup=setup,
     )

@@ -50,7 +50,8 @@ JUDGE = types.Tool(
     description="Get probabilities for typed questions about a state, to classify, route, rate or check it."
     " Put all questions about one state in one call; each is answered on its own. A noul's answer is `noul`,"
     " the probability of yes. A choice's is the likeliest option, and a score's the expected level counted"
-    " from 0; both come with `probabilities` and a `confidence` from 0 to 1. No text is generated.",
+    " from 0; both come with `probabilities` and a `confidence` from 0 to 1. An answer's `x_calibrated` says"
+    " whether its probabilities were fitted to labels. No text is generated.",
     input_schema={
         "type": "object",
         "properties": {
