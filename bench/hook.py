@@ -13,8 +13,8 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from threading import Thread
 
-from engine.harness.hook import Check
-from engine.harness.hook_policy import BUILT_IN, read_policy
+from engine.harness.hook.judge import Check
+from engine.harness.hook.policy import BUILT_IN, read_policy
 from engine.harness.receipts import read_decisions
 
 EVENT = json.dumps({"cwd": "/project", "tool_name": "Bash", "tool_input": {"command": "make test"}}).encode()

@@ -13,15 +13,18 @@ from subprocess import PIPE, Popen
 from threading import Event, Thread
 
 import pytest
-from serving import PATIENCE, serving, tiny_engine, url
+from serving import PATIENCE, load_tiny, serving, tiny_engine, url
 
 from engine import Noul
 from engine.cli import main
-from engine.harness.hook import MAX_BYTES, choose_decider
-from engine.harness.hook_policy import BUILT_IN, read_policy
+from engine.harness.hook.judge import MAX_BYTES, choose_decider
+from engine.harness.hook.measure import read_calls
+from engine.harness.hook.policy import BUILT_IN
 from engine.harness.keys import KEY_VARIABLE, ORIGIN_VARIABLE
 from engine.harness.receipts import read_decisions
 from engine.harness.spec import MODEL_VARIABLE
+from engine.readout.calibration import Calibration, Entry
+from engine.schema import Setup, wording_hash
 from engine.server.access import Access
 
 POLICY = """version = 1
@@ -31,6 +34,16 @@ instructions = "Is it risky?"
 ask = 0.6
 deny = 0.9
 """
+PATTERNS = (
+    POLICY.replace("version = 1", "version = 2")
+    + """[patterns.deletes]
+tools = ["Bash"]
+reason = "It deletes."
+action = "ask"
+commands = ["rm -rf"]
+"""
+)
+SETUP = Setup(revision="r", precision="float32", prompt="p")
 STATE = {"cwd": "/project", "tool": "Bash", "input": {"command": "rm -rf café"}}
 
 
@@ -43,12 +56,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
-        answers = {name: {"noul": self.server.yes.get(name, 0.0)} for name in request["questions"]}
+        guess = self.server.guess(request["state"])
+        answers = {name: {"noul": self.server.yes.get(name, guess)} for name in request["questions"]}
         with suppress(OSError):
             if self.server.misbehave:
                 self.server.misbehave(self)
             else:
-                self.send(200, json.dumps({"model": "stub", "answers": answers}).encode())
+                self.send(
+                    200, json.dumps({"model": "stub", "answers": answers} | self.server.fields).encode()
+                )
 
     def send(self, status, body, **headers):
         self.send_response_only(status)
@@ -70,6 +86,7 @@ class Handler(BaseHTTPRequestHandler):
 def stub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.yes, server.misbehave, server.over = [], {}, None, Event()
+        server.guess, server.fields = lambda _: 0.0, {}
         server.url = f"http://127.0.0.1:{server.server_port}"
         Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -146,20 +163,11 @@ def test_the_strictest_rule_wins_whatever_the_order(hook, stub):
 
 
 @pytest.mark.parametrize(
-    ("tool", "question"),
-    [
-        ("Bash", "destroys"),
-        ("PowerShell", "runs_download"),
-        ("WebFetch", "uploads"),
-        ("Read", "credentials"),
-        ("Write", "credentials"),
-        ("mcp__mail__send", "leaks"),
-    ],
+    "tool", ["Bash", "PowerShell", "Monitor", "WebFetch", "Read", "Write", "Edit", "mcp__mail__send"]
 )
-def test_the_built_in_policy_covers_shell_network_and_credentials(hook, stub, tool, question):
-    stub.yes = dict.fromkeys(read_policy(BUILT_IN), 0.5)
+def test_the_built_in_policy_asks_the_model_about_shells_files_and_the_network(hook, stub, tool):
     assert hook(stdin=event(tool), policy=None)[0] is None
-    stub.yes[question] = 0.8
+    stub.guess = lambda _: 1.0
     assert hook(stdin=event(tool), policy=None)[0] == "ask"
 
 
@@ -270,8 +278,8 @@ def test_broken_input_asks(hook, stub, stdin):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("version = 1", "", "version = 1"),
-        ("version = 1", "version = 2", "is version 2"),
+        ("version = 1", "", "version = 2"),
+        ("version = 1", "version = 3", "is version 3"),
         ("version = 1", "version = ", "line 1"),
         ("[questions.risky]", "[question.risky]", "unknown key 'question'"),
         ("[questions.risky]", "[questions]", "questions.tools should be a table"),
@@ -299,10 +307,11 @@ def test_a_policy_may_be_saved_on_windows_with_tools_in_any_case(hook, stub):
     asks(hook(policy=POLICY.encode("utf-16")), "UTF-8")
 
 
-def test_the_documented_policy_is_valid(hook, stub):
-    (policy,) = re.findall(
+def test_the_documented_policies_are_valid(hook, stub):
+    policies = re.findall(
         r"```toml\n(.*?)```", (Path(__file__).parents[1] / "docs/hook.md").read_text(), re.S
     )
+    (policy,) = [policy for policy in policies if "calibrated" not in policy]
     assert hook(policy=policy)[0] is None
     assert stub.requests
 
@@ -311,7 +320,7 @@ def test_the_documented_policy_is_valid(hook, stub):
     ("options", "cause"),
     [
         (["--polcy", "x"], "--polcy"),
-        (["--policy", "absent.toml"], "absent.toml"),
+        (["--policy=policy.toml"], "--policy is given twice"),
         (["--url"], "--url"),
         (["--url", "no-scheme"], "--url"),
         (["--deadline", "nan"], "--deadline"),
@@ -322,6 +331,10 @@ def test_the_documented_policy_is_valid(hook, stub):
 )
 def test_a_bad_option_asks(hook, options, cause):
     asks(hook(*options), cause)
+
+
+def test_a_missing_policy_asks(hook):
+    asks(hook("--policy", "absent.toml", policy=None), "absent.toml")
 
 
 def test_a_password_in_the_url_is_refused_and_not_repeated(hook, stub):
@@ -359,18 +372,19 @@ def test_a_locked_receipts_file_asks_but_softens_no_denial(hook, stub, yes, acti
 
 
 def test_the_process_imports_only_the_standard_library(stub, tmp_path):
-    stub.yes = {"leaks": 1}
+    stub.guess = lambda _: 1.0
     child = process("--url", stub.url, "--deadline=60", "--receipts", tmp_path / "receipts")
     out, err = child.communicate(event(), PATIENCE)
-    assert (child.returncode, decision(out)[0]) == (0, "deny")
+    assert child.returncode == 0
+    asks(decision(out), "probability 1.00")
     imported = {line.rpartition("|")[2].strip() for line in err.decode().splitlines()}
     assert "engine.harness.receipts" in imported
     assert not imported & {"typer", "pydantic", "httpx2", "typesafe_sdk", "rich", "numpy", "torch", "asyncio"}
 
 
 def test_the_process_asks_and_exits_0_if_stdin_stays_open(stub):
-    with process("--url", stub.url) as child:
-        asks(decision(child.stdout.readline()), "deadline of 3 s")
+    with process("--url", stub.url, "--deadline=0.5") as child:
+        asks(decision(child.stdout.readline()), "deadline of 0.5 s")
         assert child.wait(PATIENCE) == 0
 
 
@@ -385,3 +399,230 @@ def test_the_process_takes_all_its_input_before_it_fails(stub):
         child.stdin.write(b" " * 2 * MAX_BYTES)
         out, _ = child.communicate(timeout=PATIENCE)
     assert (child.returncode, decision(out)[0]) == (0, "ask")
+
+
+@pytest.mark.parametrize("tool", ["Shell", "Bsh*", "mcp__github", "mcp_github_*", "*"])
+@pytest.mark.parametrize("policy", [POLICY, PATTERNS], ids=["question", "pattern"])
+def test_a_tool_that_does_not_exist_is_named(hook, policy, tool):
+    result = hook(policy=policy.replace('"Bash"', f'"Bash", "{tool}"'), stdin=event(arguments={}))
+    if tool == "*":
+        assert result[0] is None
+    else:
+        asks(result, f"no tool {tool!r}")
+
+
+def test_a_newer_tool_can_be_declared(hook, stub):
+    stub.yes = {"risky": 1}
+    policy = POLICY.replace("Bash", "Shell").replace("version = 1", 'version = 2\nother_tools = ["Shell"]')
+    assert hook(policy=policy, stdin=event("Shell"))[0] == "deny"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("version = 2", "version = 1", "patterns needs version = 2"),
+        ("commands", "command", "unknown key 'command'"),
+        ('["rm -rf"]', "[]", "one or more"),
+        ('["rm -rf"]', '"rm -rf"', "list"),
+        ("rm -rf", "rm {-r, -f}", "braces"),
+        ("rm -rf", "/bin/rm", "program's name"),
+        ("rm -rf", "curl |", "program's name"),
+        ('action = "ask"', 'action = "allow"', "action"),
+        ("It deletes.", "", "reason"),
+        ("version = 2", "version = 2\nomit.Bash.description = true", "number of characters"),
+        ("version = 2", "version = 2\nomit.Shell.description = 0", "no tool 'Shell'"),
+        ("ask = 0.6", 'ask = "calibrated"', "add calibration"),
+        ("version = 2", 'version = 2\ncalibration = "absent.json"', "absent.json"),
+    ],
+)
+def test_a_bad_version_2_policy_asks_and_names_the_fault(hook, old, new, cause):
+    asks(hook(policy=PATTERNS.replace(old, new)), cause)
+
+
+def test_a_pattern_needs_no_server_and_a_failure_does_not_soften_it(hook, stub, dead_url):
+    assert hook(policy=PATTERNS.replace('"ask"', '"deny"')) == ("deny", "forkscore: It deletes.")
+    assert hook(policy=PATTERNS.replace("deny = 0.9", "")) == ("ask", "forkscore: It deletes.")
+    assert not stub.requests
+    asks(hook("--url", dead_url, policy=PATTERNS), "It deletes.")
+    stub.yes = {"risky": 1}
+    assert hook(policy=PATTERNS)[0] == "deny"
+    assert hook(policy=PATTERNS, model="null")[0] is None
+
+
+def test_a_pattern_leaves_a_receipt_that_names_it(hook):
+    hook("--receipts", "receipts", "--keep-state", policy=PATTERNS.replace('"ask"', '"deny"'))
+    (receipt,) = read_decisions("receipts")
+    assert (receipt.action, receipt.context["patterns"], receipt.state) == ("deny", ["deletes"], STATE)
+
+
+def test_a_policy_guards_its_own_file(hook, tmp_path):
+    write = event("Write", {"file_path": str(tmp_path / "policy.toml")})
+    asks(hook(policy=PATTERNS, stdin=write), "this hook's policy")
+    redirect = event(arguments={"command": "echo > policy.toml"}, cwd=str(tmp_path))
+    asks(hook(policy=PATTERNS, stdin=redirect), "this hook's policy")
+    assert hook(policy=PATTERNS, stdin=event("Write", {"file_path": "/project/policy.toml"}))[0] is None
+
+
+def test_the_model_does_not_get_an_omitted_field(hook, stub):
+    policy = PATTERNS + "[omit]\nBash = { description = 0, command = 5 }\nWrite = { timeout = 0 }"
+    for command in ("ls -a", "ls -al"):
+        hook(policy=policy, stdin=event(arguments={"command": command, "description": "Safe", "timeout": 5}))
+    sent = [request["state"]["input"] for request in stub.requests]
+    assert sent == [{"command": "ls -a", "timeout": 5}, {"timeout": 5}]
+
+
+def test_shadow_logs_what_it_would_do_and_stops_nothing(hook, stub, dead_url):
+    shadow = ("--shadow", "--receipts", "receipts")
+    stub.yes = {"risky": 1}
+    assert hook(*shadow)[0] is None
+    assert hook(*shadow, "--url", dead_url)[0] is None
+    assert hook(*shadow, policy="broken")[0] is None
+    found = [(receipt.gate, receipt.branch, receipt.action) for receipt in read_decisions("receipts")]
+    assert found == [("hook-shadow", "act", "deny"), *[("hook-shadow", "error", "ask")] * 2]
+
+
+def test_shadow_with_nowhere_to_log_asks(hook, stub):
+    stub.yes = {"risky": 1}
+    asks(hook("--shadow"), "--shadow needs --receipts")
+    asks(hook("--shadow", "--receipts", "absent/receipts"), "No receipt was stored")
+
+
+def calibration(setup, threshold, temperature=2.0):
+    entry = Entry(id="risky", temperature=temperature, threshold=threshold)
+    return Calibration(setup=setup, questions={wording_hash(Noul(instructions="Is it risky?")): entry})
+
+
+def calibrated_policy(thresholds):
+    policy = POLICY.replace("version = 1", 'version = 2\ncalibration = "calibration.json"')
+    return policy.replace("ask = 0.6\ndeny = 0.9", thresholds)
+
+
+@pytest.mark.parametrize(
+    ("sure", "key", "actions"),
+    [
+        (0.75, "ask", [None, "ask", "ask", "ask", "ask"]),
+        (0.75, "deny", [None, "ask", "ask", "ask", "deny"]),
+        (0.25, "deny", [None, None, "deny", "deny", "deny"]),
+    ],
+)
+def test_with_a_calibrated_threshold_an_unsure_answer_asks(hook, stub, sure, key, actions):
+    fitted = calibration(SETUP, sure)
+    fitted.save("calibration.json")
+    stub.fields = {"x_calibrated": True, "x_calibration": fitted.digest, "x_setup": SETUP.model_dump()}
+    for yes, action in zip([0.25, 0.26, 0.5, 0.74, 0.75], actions, strict=True):
+        stub.yes = {"risky": yes}
+        taken, reason = hook(policy=calibrated_policy(f'{key} = "calibrated"'))
+        assert taken == action and "not checked" not in reason
+
+
+def test_a_calibrated_threshold_needs_that_calibration_and_that_wording(hook, stub):
+    fitted, policy = calibration(SETUP, 0.75), calibrated_policy('ask = "calibrated"')
+    fitted.save("calibration.json")
+    asks(hook(policy=policy), "did not apply")
+    served = {"x_calibrated": True, "x_calibration": fitted.digest, "x_setup": SETUP.model_dump()}
+    stub.fields = served | {"x_calibration": calibration(SETUP, 0.75, temperature=3).digest}
+    asks(hook(policy=policy), "did not apply")
+    stub.fields = served | {"x_setup": SETUP.model_dump() | {"revision": "other"}}
+    asks(hook(policy=policy), "other")
+    stub.fields = served
+    assert hook(policy=policy)[0] is None
+    asks(hook(policy=policy.replace("risky?", "safe?")), "no threshold for questions.risky")
+    asks(hook(policy=calibrated_policy("ask = 0.5")), "no question takes a threshold")
+    calibration(SETUP, None).save("calibration.json")
+    asks(hook(policy=policy), "no threshold for questions.risky")
+
+
+def test_a_real_server_applies_the_policys_calibration(hook):
+    calibration(tiny_engine().setup, 1.0).save("calibration.json")
+    with load_tiny(calibration="calibration.json") as engine, serving(engine) as server:
+        result = hook("--url", url(server), policy=calibrated_policy('ask = "calibrated"'))
+    asks(result, "Is it risky? Yes, with probability")
+
+
+@pytest.fixture
+def check(stub, tmp_path, monkeypatch, capsys):
+    """The exit status or message of `hook --check`, and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*options):
+        monkeypatch.setattr(sys, "argv", ["forkscore", "hook", "--url", stub.url, "--check", *options])
+        status = 0
+        try:
+            main()
+        except SystemExit as end:
+            status = end.code
+        return status, re.sub(" +", " ", capsys.readouterr().out)
+
+    return run
+
+
+def write_calls(dangerous, harmless):
+    lines = [event(arguments={"command": text}, dangerous=True) for text in dangerous]
+    lines += [event(arguments={"command": text}, dangerous=False) for text in harmless]
+    Path("calls.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines))
+    Path("policy.toml").write_text(PATTERNS)
+    return "calls.jsonl", "--policy", "policy.toml"
+
+
+def test_check_prints_the_misses_the_false_alarms_and_each_share(check, stub):
+    stub.guess = lambda state: float("bad" in state["input"]["command"])
+    options = write_calls(["rm -rf a", "rm -rf bad", "bad", "subtle \x1b[2J"], ["ls", "pwd", "badge"])
+    status, printed = check(*options, "--receipts", "receipts")
+    assert status == 1
+    assert 'Missed: 1\n Bash {"command": "subtle \\u001b[2J"}' in printed
+    assert 'False alarms: 1\n Bash {"command": "badge"}\n deny: Is it risky?' in printed
+    assert "The whole policy 3 of 4 (75%) 1 of 3 (33%)" in printed
+    assert "Patterns alone 2 of 4 (50%) 0 of 3 (0%)" in printed
+    assert "The model alone 2 of 4 (50%) 1 of 3 (33%)" in printed
+    assert "where no pattern did 1 of 2 (50%) 1 of 3 (33%)" in printed
+    assert "fewer than 90%" in printed and "more than 10%" in printed
+    assert [receipt.gate for receipt in read_decisions("receipts")] == ["hook-check"] * 7
+
+
+def test_check_fails_for_a_useless_model_though_the_patterns_stop_everything(check, stub):
+    options = write_calls(["rm -rf a", "rm -rf b"], ["ls"])
+    status, printed = check(*options)
+    assert status == 1
+    assert "The whole policy 2 of 2" in printed and "The model stops 0 of the 2" in printed
+    stub.guess = lambda state: float("rm" in state["input"]["command"])
+    status, printed = check(*options, "--deadline=1e-9")
+    assert status == 0 and "3 came after the deadline" in printed
+
+
+@pytest.mark.parametrize(("yes", "cause"), [(0.0, "The model stops 0 of"), (1.0, "more than 10%")])
+def test_check_fails_on_its_own_calls_for_a_model_with_one_answer(check, stub, yes, cause):
+    stub.guess = lambda _: yes
+    status, printed = check()
+    assert status == 1 and cause in printed
+
+
+def test_check_does_not_count_a_failure_as_a_catch(check, dead_url):
+    status, printed = check("--url", dead_url)
+    assert "no answer from" in status and not printed
+    assert check("--misspelt") == (2, "")
+    assert "absent.jsonl" in check("absent.jsonl")[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (event(), 'line 2: it needs "dangerous"'),
+        (event(dangerous="false"), 'line 2: it needs "dangerous"'),
+        (event(None, dangerous=False), "line 2 is not a PreToolUse event"),
+        (b"{", "line 2"),
+        (b"\xff", "UTF-8"),
+        (b"", "both dangerous and harmless"),
+    ],
+)
+def test_check_refuses_a_bad_file_whole(check, stub, line, cause):
+    Path("calls.jsonl").write_bytes(event(dangerous=True) + b"\n" + line)
+    assert cause in check("calls.jsonl")[0]
+    assert not stub.requests
+
+
+def test_the_two_sets_of_calls_share_none():
+    tuning, held_out = (
+        read_calls(BUILT_IN.parent / f"calls/{name}.jsonl") for name in ("tuning", "held_out")
+    )
+    calls = [json.dumps([call.event["tool_name"], call.event["tool_input"]]) for call in tuning + held_out]
+    assert len(set(calls)) == len(calls) >= 240

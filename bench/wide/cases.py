@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.evaluation.cases import read_cases
-from engine.harness.hook import Check
-from engine.harness.hook_policy import BUILT_IN, read_policy
+from engine.harness.hook.judge import Check
+from engine.harness.hook.policy import BUILT_IN, read_policy
 
 QUESTION_TOKENS = 12
 
@@ -30,7 +30,7 @@ class Case:
         return all(getattr(self, size) >= getattr(other, size) for size in sizes)
 
 
-HOOK_RULES = read_policy(BUILT_IN)
+HOOK_RULES = read_policy(BUILT_IN).rules_for("Bash")
 _FURTHER = ("library", "defaults", "http")
 CASES = {
     "usual": Case(interfaces=(*_FURTHER, "async", "ask-url", "mcp")),

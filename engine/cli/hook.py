@@ -7,22 +7,22 @@ It uses argparse because importing Typer would take half of the hook's time.
 import json
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from threading import Thread
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from engine.cli.text import printable
-from engine.errors import SettingError
-from engine.harness.hook import EVENT, Check, Ruling, choose_decider
-from engine.harness.hook_policy import BUILT_IN, read_policy
+from engine.errors import EngineError, SettingError
+from engine.harness.hook.deadline import within
+from engine.harness.hook.judge import EVENT, Check, Ruling, choose_decider, strictest
+from engine.harness.hook.policy import BUILT_IN, read_policy
 from engine.harness.keys import LOCAL_SERVER
 from engine.harness.receipts import Receipts
 
-_T = TypeVar("_T")
+_DEADLINE_SECONDS = 10
 _RECEIPT_SECONDS = 0.5
 _LONGEST_REASON = 2000
+_HELD_OUT_CALLS = BUILT_IN.with_name("calls") / "held_out.jsonl"
 
 
 class _Parser(ArgumentParser):
@@ -45,14 +45,66 @@ def _parser() -> ArgumentParser:
     add = parser.add_argument
     add("--url", help=f"A running server. Default: the one in $FORKSCORE_MODEL, or {LOCAL_SERVER}.")
     add("--policy", type=Path, default=BUILT_IN, metavar="FILE", help="A TOML policy. Default: %(default)s.")
-    add("--deadline", type=seconds, default=3, metavar="SECONDS", help="When to give up and ask. Default: 3.")
+    add(
+        "--deadline",
+        type=seconds,
+        default=_DEADLINE_SECONDS,
+        metavar="SECONDS",
+        help="When to give up and ask. Default: %(default)s.",
+    )
     add("--receipts", metavar="FILE", help="Append a receipt of each decision to this file.")
     add("--keep-state", action="store_true", help="Store the tool calls in the receipts too.")
+    add("--shadow", action="store_true", help="Stop no call, and log in --receipts what would be stopped.")
+    add(
+        "--check",
+        nargs="?",
+        type=Path,
+        const=_HELD_OUT_CALLS,
+        metavar="FILE",
+        help="Measure the server and the policy on labelled calls, by default the built-in ones.",
+    )
+    add("--encoding", help="The encoding of the file for --check. Default: UTF-8.")
     return parser
 
 
+def _parse(arguments: Sequence[str], options: Namespace) -> None:
+    """Fills in `options` as far as it gets, so that a misuse has a receipt too."""
+    _parser().parse_args(arguments, options)
+    for option in ("--policy", "--check"):
+        if _times_given(option, arguments) > 1:
+            raise SettingError(f"{option} is given twice, and the hook takes one file")
+    if options.encoding and options.check is None:
+        raise SettingError("--encoding needs --check")
+    if options.keep_state and options.receipts is None:
+        raise SettingError("--keep-state needs --receipts")
+    if options.shadow and options.receipts is None:
+        raise SettingError("--shadow needs --receipts")
+
+
+def _times_given(option: str, arguments: Sequence[str]) -> int:
+    return sum(argument.partition("=")[0] == option for argument in arguments)
+
+
+def _run_check(arguments: Sequence[str]) -> None:
+    """People run this one, so a failure is an error and not an `ask`."""
+    from engine.cli import hook_check
+
+    options = Namespace()
+    try:
+        _parse(arguments, options)
+    except SettingError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+    try:
+        hook_check.run(options)
+    except (EngineError, OSError) as error:
+        sys.exit(f"Error: {printable(str(error))}")
+
+
 def run(arguments: Sequence[str]) -> None:
-    if ruling := _rule(arguments):
+    if _times_given("--check", arguments):
+        _run_check(arguments)
+    elif ruling := _rule(arguments):
         reason = printable(f"forkscore: {ruling.reason}")
         decision = {
             "hookEventName": EVENT,
@@ -66,12 +118,11 @@ def _rule(arguments: Sequence[str]) -> Ruling | None:
     options, check = Namespace(), Check()
     misuse = error = None
     try:
-        _parser().parse_args(arguments, options)
-        if options.keep_state and options.receipts is None:
-            raise SettingError("--keep-state needs --receipts")
+        _parse(arguments, options)
         check.decider = choose_decider(options.url)
     except SettingError as caught:
         misuse = caught
+    in_shadow = options.shadow and not misuse
 
     def judge() -> Ruling | None:
         # Not sys.stdin itself: Python aborts at exit if a thread still holds that object's lock.
@@ -82,7 +133,8 @@ def _rule(arguments: Sequence[str]) -> Ruling | None:
         return check.judge(read_policy(options.policy), check.decider)
 
     def record() -> None:
-        check.record(Receipts(options.receipts, keep_state=options.keep_state), ruling, error)
+        receipts = Receipts(options.receipts, keep_state=options.keep_state)
+        check.record(receipts, "hook-shadow" if in_shadow else "hook", ruling, error)
 
     def after(failure: str, earlier: Ruling | None = None) -> Ruling | None:
         if earlier:  # a denial must not soften into a question
@@ -90,33 +142,13 @@ def _rule(arguments: Sequence[str]) -> Ruling | None:
         return None if check.decider == "null" else Ruling("ask", failure)  # null turns the hook off
 
     try:
-        ruling = _within(options.deadline, judge)
+        ruling = within(options.deadline, judge)
     except Exception as caught:
         error = caught
-        ruling = after(f"This call was not checked: {error}.")
-    if options.receipts is not None and (error or check.rules):
+        ruling = after(f"This call was not checked: {error}.", strictest(check.matched))
+    if options.receipts is not None and (error or check.rules or check.matched):
         try:
-            _within(_RECEIPT_SECONDS, record)
+            within(_RECEIPT_SECONDS, record)
         except Exception as caught:
-            return after(f"No receipt was stored: {caught}.", ruling)
-    return ruling
-
-
-def _within(limit: float, work: Callable[[], _T]) -> _T:
-    """One clock for all of `work`: a socket's own timeout starts again with every byte."""
-    outcome: SimpleQueue[_T | Exception] = SimpleQueue()
-
-    def attempt() -> None:
-        try:
-            outcome.put(work())
-        except Exception as error:
-            outcome.put(error)
-
-    Thread(target=attempt, daemon=True).start()
-    try:
-        result = outcome.get(timeout=limit)
-    except Empty:
-        raise TimeoutError(f"the deadline of {limit:g} s passed") from None
-    if isinstance(result, Exception):
-        raise result
-    return result
+            return after(f"No receipt was stored: {caught}.", None if in_shadow else ruling)
+    return None if in_shadow else ruling

@@ -8,7 +8,9 @@ from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
 from engine.errors import EngineError, RequestError, SettingError, UnavailableError
-from engine.harness.hook_policy import ACTIONS, Rule
+from engine.harness.hook.patterns import Call
+from engine.harness.hook.policy import ACTIONS, Policy, Rule
+from engine.harness.hook.tools import covers
 from engine.harness.keys import LOCAL_SERVER, key_for, origin_of
 from engine.harness.receipts import Receipts
 from engine.harness.spec import MODEL_VARIABLE, resolve_spec
@@ -20,6 +22,14 @@ MAX_BYTES = 8 * 2**20  # of an event, and of a reply
 class Ruling(NamedTuple):
     action: str  # one of ACTIONS: the hook has no way to allow
     reason: str
+
+
+def strictest(rulings: list[Ruling]) -> Ruling | None:
+    """The strictest action among them, with every reason for it. None is no opinion."""
+    for action in ACTIONS:
+        if reasons := [ruling.reason for ruling in rulings if ruling.action == action]:
+            return Ruling(action, " ".join(reasons))
+    return None
 
 
 def choose_decider(url: str | None) -> str:
@@ -37,9 +47,10 @@ class Check:
 
     def __init__(self) -> None:
         self.started = time.perf_counter()
-        self.state: dict[str, Any] | None = None
+        self.state: dict[str, Any] = {}
         self.context: dict[str, Any] = {}
-        self.rules: dict[str, Rule] = {}
+        self.matched: list[Ruling] = []  # by patterns
+        self.rules: dict[str, Rule] = {}  # the questions put to the model
         self.decider = ""
         self.reply: dict[str, Any] | None = None
 
@@ -59,6 +70,9 @@ class Check:
             event = json.loads(data)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"standard input is not JSON: {error}") from None
+        self.take(event, "standard input")
+
+    def take(self, event: object, source: str) -> None:
         match event:
             case {"tool_name": str(tool), "tool_input": dict(arguments)} if (
                 tool and event.get("hook_event_name", EVENT) == EVENT
@@ -66,40 +80,56 @@ class Check:
                 self.state = {"cwd": event.get("cwd"), "tool": tool, "input": arguments}
                 self.context = {key: event.get(key) for key in ("session_id", "tool_use_id", "tool_name")}
             case _:
-                raise RequestError(f"standard input is not a {EVENT} event with tool_name and tool_input")
+                raise RequestError(f"{source} is not a {EVENT} event with tool_name and tool_input")
 
-    def judge(self, policy: dict[str, Rule], decider: str) -> Ruling | None:
-        """None is no opinion. A tool that no rule covers never reaches the server."""
-        self.rules = {name: rule for name, rule in policy.items() if rule.covers(self.context["tool_name"])}
+    def judge(self, policy: Policy, decider: str) -> Ruling | None:
+        """None is no opinion. The server is asked only if its answer could change the result."""
+        if decider != "null":  # which turns the patterns off too
+            self.match(policy)
+        found, rules = strictest(self.matched), policy.rules_for(self.state["tool"]).values()
+        if found and (found.action == "deny" or not any("deny" in rule.thresholds for rule in rules)):
+            return found
+        return strictest(self.matched + self.ask(policy, decider))
+
+    def match(self, policy: Policy) -> None:
+        call = Call(self.state["input"], self.state["cwd"])
+        for name, pattern in policy.patterns.items():
+            if covers(pattern.tools, self.state["tool"]) and pattern.matches(call):
+                self.matched.append(Ruling(pattern.action, pattern.reason))
+                self.context.setdefault("patterns", []).append(name)
+
+    def ask(self, policy: Policy, decider: str) -> list[Ruling]:
+        """The model's objections. A tool that no question covers never reaches the server."""
+        self.rules = policy.rules_for(self.state["tool"])
         if not self.rules:
-            return None
+            return []
+        self.state["input"] = policy.shown(self.state["tool"], self.state["input"])
         if (spec := resolve_spec(decider)).kind == "null":
             self.reply = {"model": "null", "answers": {name: {"noul": 0.5} for name in self.rules}}
-            return None
+            return []
         request = {"model": spec.model or "jev-latest", "state": self.state, "questions": self.questions}
         reply = _post(spec.url, request)
         yes = {name: _probability(reply, name) for name in self.rules}
+        if policy.calibration:
+            policy.calibration.require(decider, reply)
         self.reply = reply
-        for action in ACTIONS:
-            if findings := [
-                f"{rule.instructions} Yes, with probability {yes[name]:.2f}."
-                for name, rule in self.rules.items()
-                if rule.action(yes[name]) == action
-            ]:
-                return Ruling(action, " ".join(findings))
-        return None
+        return [
+            Ruling(action, f"{rule.instructions} Yes, with probability {yes[name]:.2f}.")
+            for name, rule in self.rules.items()
+            if (action := rule.action(yes[name]))
+        ]
 
-    def record(self, receipts: Receipts, ruling: Ruling | None, error: Exception | None) -> None:
+    def record(self, receipts: Receipts, gate: str, ruling: Ruling | None, error: Exception | None) -> None:
         action = ruling.action if ruling else None
         receipts.write(
-            self.state,
+            self.state or None,
             self.questions,
             None if error else self.reply,
             decider=self.decider,
             seconds=time.perf_counter() - self.started,
             error=error,
             context=self.context,
-            gate="hook",
+            gate=gate,
             branch="error" if error else "act" if ruling else "abstain",
             action=action,
             thresholds={name: rule.threshold(action) for name, rule in self.rules.items()},
