@@ -72,7 +72,7 @@ class Check:
             raise RequestError(f"standard input is not JSON: {error}") from None
         self.take(event, "standard input")
 
-    def take(self, event: object, source: str) -> None:
+    def take(self, event: Any, source: str) -> None:
         match event:
             case {"tool_name": str(tool), "tool_input": dict(arguments)} if (
                 tool and event.get("hook_event_name", EVENT) == EVENT

@@ -73,7 +73,7 @@ def read_policy(path: Path) -> Policy:
 
 
 def _policy(stored: dict[str, Any], file: Path) -> Policy:
-    version = stored.get("version")
+    version: Any = stored.get("version")
     _require(version is not None, f"it should start with version = {VERSION}")
     _require(
         version in (1, VERSION),

@@ -29,7 +29,7 @@ awk base64 bat cat curl cut diff get-content grep head hexdump jq less more od r
 sqlite3 strings tac tail tar type xxd zip
 """
 _WRITERS = "add-content chmod chown del move-item mv out-file remove-item rm set-content tee truncate unlink"
-_WRITING_OPTIONS = {"sed": "-i", "perl": ("-i", "-pi"), "curl": "-o", "wget": "-o"}
+_WRITING_OPTIONS = {"sed": ("-i", "--in-place"), "perl": ("-i", "-pi"), "curl": ("-o",), "wget": ("-o",)}
 
 
 def plain(word: str) -> str:
