@@ -15,6 +15,7 @@ from typing import NamedTuple
 import httpx2
 import pytest
 from conftest import SMOL
+from scripted import RISKY, SETUP, TEAM, Scripted
 from serving import (
     PATIENCE,
     ROUTE,
@@ -27,14 +28,17 @@ from serving import (
     url,
     wait_until,
 )
+from typer.main import get_command
 
 import engine
 from engine import Choice, Engine, ModelError, Noul, Score
 from engine.cli import main
+from engine.cli.bars import print_bars
 from engine.cli.flags import request_from_flags
 from engine.files import load_prompter
 from engine.prompt import Prompt
-from engine.schema import Response, parse_request
+from engine.readout.calibration import Calibration, Entry
+from engine.schema import Response, parse_request, wording_hash
 from engine.server.access import KEYS_VARIABLE, read_keys
 
 REQUEST = {
@@ -183,6 +187,40 @@ def test_compare_prints_both_wire_responses_in_order(forkscore, tiny):
     served, null = map(Response.model_validate, json.loads(result.out))
     assert (served.model, served.x_setup, null.model) == (tiny.name, tiny.setup, "null")
     assert null.nouls["leak"].noul == 0.5 != served.nouls["leak"].noul
+
+
+def test_no_command_drops_an_option_that_is_given_twice(forkscore):
+    tried = set()
+    for name, command in get_command(engine.cli.app).commands.items():
+        for option in command.params:
+            if option.param_type_name == "option" and not (option.multiple or option.is_flag):
+                flag = option.opts[0]
+                result = forkscore(name, flag, "1", f"{flag}=2")
+                assert result.failed and flag in result.err and "is given 2 times" in result.err
+                tried.add((name, flag))
+    assert {("ask", "--calibration"), ("serve", "--calibration"), ("calibrate", "--out")} <= tried
+    assert "--tune / --no-tune is given 2 times" in forkscore("eval", "f", "--tune", "--no-tune").err
+
+
+def test_a_list_option_may_repeat_and_a_value_may_look_like_an_option(forkscore):
+    result = forkscore("ask", "--model", "null", "--state", "--model", "--noul", "a=A?", "--noul", "b=B?")
+    assert list(json.loads(result.out)["answers"]) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("script", "footer"),
+    [
+        ({"risky": RISKY}, "tokens, calibrated\n"),
+        ({"risky": RISKY, "team": TEAM}, "tokens, calibrated only for risky\n"),
+        ({"team": TEAM}, "tokens, not calibrated: the calibration has no fit"),
+    ],
+)
+def test_the_bars_say_which_answers_were_calibrated(capsys, monkeypatch, script, footer):
+    monkeypatch.setenv("COLUMNS", "120")
+    fitted = Calibration(setup=SETUP, questions={wording_hash(RISKY): Entry(id="risky", temperature=2)})
+    decider = Scripted(calibration=fitted, raw=True, risky=[0.7, 0.3], team=[0.5, 0.3, 0.2])
+    print_bars(parse_request({"state": "s", "questions": script}), [("m", decider.system_one("s", script))])
+    assert footer in capsys.readouterr().out
 
 
 def test_compare_gives_the_other_decider_only_the_placement(forkscore, loads):

@@ -118,6 +118,32 @@ def test_mid_load_it_speaks_only_protocol_and_exits_when_stdin_closes():
     assert all("error" in json.loads(line) for line in rest.splitlines())
 
 
+def test_a_repeated_key_is_a_tool_error_and_spoils_no_other_call():
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+    call = json.dumps({"name": "judge", "arguments": CALL})
+    repeats = {"leak": '"trade"', "pipes": '"roof"', "state": '"questions"', "type": '"instructions"'}
+    command = [sys.executable, "-m", "engine", "mcp", "--model", "null"]
+    with Popen(command, stdin=PIPE, stdout=PIPE, text=True) as server:
+
+        def ask(method, params):
+            print(
+                f'{{"jsonrpc":"2.0","id":7,"method":"{method}","params":{params}}}',
+                file=server.stdin,
+                flush=True,
+            )
+            return json.loads(server.stdout.readline())["result"]
+
+        try:
+            ask("initialize", json.dumps(hello))
+            print('{"jsonrpc":"2.0","method":"notifications/initialized"}', file=server.stdin, flush=True)
+            for key, replaced in repeats.items():
+                result = ask("tools/call", call.replace(replaced, f'"{key}"'))
+                assert result["isError"] and f"{key!r} appears twice" in result["content"][0]["text"]
+            assert ask("tools/call", call)["structuredContent"]["answers"].keys() == CALL["questions"].keys()
+        finally:
+            server.kill()
+
+
 def test_the_input_schema_takes_every_type_of_question_and_no_other():
     jsonschema.validate(CALL, JUDGE.input_schema)
     with pytest.raises(jsonschema.ValidationError):

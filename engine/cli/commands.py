@@ -2,8 +2,11 @@
 
 import logging
 import sys
+from collections import Counter
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from engine.cli.ask import ask
 from engine.cli.batch import batch
@@ -17,6 +20,21 @@ from engine.cli.serve import serve
 from engine.cli.text import printable
 from engine.errors import EngineError
 
+
+class _Command(TyperCommand):
+    """Refuses an option that is given twice, where Typer would keep the last value and drop the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            plain_switch = getattr(option, "is_flag", False) and not option.secondary_opts
+            if times > 1 and not (option.multiple or plain_switch):
+                ctx.fail(
+                    f"{' / '.join(option.opts + option.secondary_opts)} is given {times} times. Give it once."
+                )
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
     help="Probabilities for typed questions about a state, from one forward pass of a local model.",
     no_args_is_help=True,
@@ -26,15 +44,8 @@ app = typer.Typer(
     # Typer's own tracebacks can list local variables, and those hold states and keys.
     pretty_exceptions_enable=False,
 )
-app.command()(ask)
-app.command()(serve)
-app.command()(batch)
-app.command("eval")(evaluate)
-app.command()(calibrate)
-app.command()(replay)
-app.command()(label)
-app.command()(mcp)
-app.command()(doctor)
+for command in (ask, serve, batch, evaluate, calibrate, replay, label, mcp, doctor):
+    app.command("eval" if command is evaluate else None, cls=_Command)(command)
 
 
 @app.command(

@@ -1,21 +1,25 @@
 """A decider as the MCP tool `judge`."""
 
 import asyncio
+import json
 import logging
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from importlib.metadata import version
+from pathlib import Path
 from threading import Event, Thread
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
+from engine.decode import unique_keys
 from engine.errors import EngineError, ModelError
-from engine.schema import MAX_LEVELS, MAX_OPTIONS, Response, parse_request
+from engine.schema import MAX_LEVELS, MAX_OPTIONS, InvalidRequest, Response, parse_request
 
 if TYPE_CHECKING:
     from engine.harness.decider import Decider
@@ -24,6 +28,8 @@ log = logging.getLogger("engine")
 
 # Importing torch holds the interpreter's lock for long stretches, so the handshake goes first.
 _HEAD_START_SECONDS = 1.0
+
+Refusals = dict[object, InvalidRequest]  # by the id of a call whose JSON repeats a key
 
 # Written out, because the schema of `Request` is a web of references that some clients flatten badly.
 _QUESTION = {
@@ -74,7 +80,7 @@ JUDGE = types.Tool(
 )
 
 
-def create_server(load: Callable[[], "Decider"]) -> Server:
+def create_server(load: Callable[[], "Decider"], refusals: Refusals | None = None) -> Server:
     """`load` runs in the background, and calls wait for it."""
     wanted, loaded = Event(), Future["Decider"]()
     loaded.set_running_or_notify_cancel()  # so that a cancelled call cannot cancel it
@@ -91,11 +97,14 @@ def create_server(load: Callable[[], "Decider"]) -> Server:
     async def list_tools(_context: object, _params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[JUDGE])
 
-    async def call_tool(_context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(context: Any, params: types.CallToolRequestParams) -> types.CallToolResult:
+        refusal = refusals.pop(context.request_id, None) if refusals else None
         if params.name != JUDGE.name:
             raise MCPError(types.INVALID_PARAMS, f"the only tool is {JUDGE.name!r}")
         wanted.set()
         try:
+            if refusal:
+                raise refusal
             request = parse_request(params.arguments or {})
             decider = await asyncio.wrap_future(loaded)
             reply = await decider.asystem_one(request.state, request.questions)
@@ -113,7 +122,26 @@ def create_server(load: Callable[[], "Decider"]) -> Server:
 
 async def serve_stdio(load: Callable[[], "Decider"]) -> None:
     """Until standard input closes. Whatever else is written to standard output goes to standard error."""
-    async with stdio_server() as (incoming, outgoing):
+    refusals: Refusals = {}
+    lines: Any = _input_lines(refusals)  # the transport only iterates over it
+    async with stdio_server(lines) as (incoming, outgoing):
         with redirect_stdout(sys.stderr):
-            server = create_server(load)
+            server = create_server(load, refusals)
             await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+async def _input_lines(refusals: Refusals) -> AsyncIterator[str]:
+    """Standard input. The SDK's parser keeps only the last of a repeated key, so lines are checked here."""
+    # Never closed, since a thread may still be reading it when the server stops.
+    wire = os.fdopen(os.dup(0), encoding="utf-8", errors="replace", closefd=False)
+    with Path(os.devnull).open() as empty:  # so that no other code in the process can consume a message
+        os.dup2(empty.fileno(), 0)
+    while line := await asyncio.to_thread(wire.readline):
+        with suppress(ValueError, RecursionError):  # the SDK answers what is not JSON
+            try:
+                json.loads(line, object_pairs_hook=unique_keys)
+            except InvalidRequest as error:
+                match json.loads(line):
+                    case {"method": "tools/call", "id": str() | int() as call}:
+                        refusals[call] = error
+        yield line
