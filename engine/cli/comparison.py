@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from engine.cli.tables import print_line, print_table
-from engine.evaluation.escalation import Plan, Task, cheapest_plans
+from engine.evaluation.escalation import Plan, Task, cheapest_plans, too_few
+from engine.evaluation.intervals import fewest_states
 from engine.evaluation.replay import Agreement, Candidate, Reference
 
 VERSION = 1
@@ -25,20 +26,23 @@ def report_of(
 ) -> Json:
     names = [candidate.name for candidate in candidates]
     names = [f"{name} ({at})" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
-    curves = [candidate.overall.curve for candidate in candidates]
-    plans = [_plan(plan, names, task) for plan in cheapest_plans(curves, prices, reference_price, agreement)]
+    answers = [candidate.rows for candidate in candidates]
+    undecided = too_few(answers[0], agreement)  # every candidate answered the same cases
+    found = [] if undecided else cheapest_plans(answers, prices, reference_price, agreement)
+    plans = [_plan(plan, names, task) for plan in found]
     return {
         "version": VERSION,
         "reference": {"name": reference.name, "cases": len(reference.cases), "price": reference_price},
         "price_unit": unit,
         "required_agreement": agreement,
         "task": task and asdict(task),
+        "too_few": undecided,
         "recommendation": plans[0] if plans else None,
         "plans": plans,
         "candidates": [
             {
                 "name": name,
-                "calibrated": candidate.calibrated,
+                "calibrated": candidate.overall.calibrated,
                 "price": price,
                 "overall": _agreement(candidate.overall),
                 "questions": {key: _agreement(found) for key, found in candidate.questions.items()},
@@ -57,8 +61,10 @@ def _plan(plan: Plan, names: list[str], task: Task | None) -> Json:
         "model": None if plan.candidate is None else names[plan.candidate],
         **plan.point._asdict(),
         "threshold": None if plan.candidate is None else plan.point.threshold,
+        "least_agreement": plan.least_agreement,
         "success": task and task.success(plan.point.agreement),
         "cost": plan.cost,
+        "most_cost": plan.most_cost,
     }
 
 
@@ -67,9 +73,9 @@ def print_report(report: Json) -> None:
     print_line(f"Agreement with {reference['name']}, on {reference['cases']:,} cases", "bold")
     for candidate in candidates:
         rows = [("overall", candidate["overall"])] * (len(candidate["questions"]) > 1)
-        print_line(f"{candidate['name']}, {'calibrated' if candidate['calibrated'] else 'not calibrated'}")
+        print_line(f"{candidate['name']}, {_calibrated(candidate)}")
         print_table(
-            ["question", "decisions", "agreement", "log loss", "ECE", "p50 ms", "p95 ms"],
+            ["question", "decisions", "agreement", "95% interval", "log loss", "ECE", "p50 ms", "p95 ms"],
             [_figures(name, found) for name, found in [*rows, *candidate["questions"].items()]],
         )
     print_line(
@@ -82,12 +88,20 @@ def print_report(report: Json) -> None:
     _print_plans(report)
 
 
+def _calibrated(candidate: Json) -> str:
+    if candidate["calibrated"]:
+        return "calibrated"
+    names = [name for name, found in candidate["questions"].items() if found["calibrated"]]
+    return f"calibrated only for {', '.join(names)}" if names else "not calibrated"
+
+
 def _figures(name: str, found: Json) -> list[str]:
     times = [
         "-" if found[key] is None else f"{1000 * found[key]:,.0f}" for key in ("latency_p50", "latency_p95")
     ]
-    shares = [f"{found[key]:.3f}" for key in ("agreement", "log_loss", "ece")]
-    return [name, f"{found['decisions']:,}", *shares, *times]
+    agreement, *losses = (f"{found[key]:.3f}" for key in ("agreement", "log_loss", "ece"))
+    interval = f"{found['agreement_low']:.3f}\N{EN DASH}{found['agreement_high']:.3f}"
+    return [name, f"{found['decisions']:,}", agreement, interval, *losses, *times]
 
 
 def _at(curve: list[Json], threshold: float) -> str:
@@ -104,27 +118,44 @@ def _print_plans(report: Json) -> None:
         print_line(f"Task success = {formula}")
     if best:
         cost = "seconds/decision" if report["price_unit"] == "seconds" else "price/decision"
-        headings = ["model", "threshold", "escalated", "agreement", *["success"] * bool(task), cost]
+        headings = ["model", "threshold", "escalated", "agreement", "at least"]
+        headings += ["success", cost, "at most"] if task else [cost, "at most"]
         print_table(headings, map(_plan_row, report["plans"]))
+        print_line('"At least" and "at most" are ends of 95% intervals that take each state as one sample.')
     if report["reference"]["price"] is None:
         print_line("The reference has no price, so escalating to it was not weighed: give --reference-price.")
-    print_line("These are this log's own figures, with no margin: on new traffic, agreement may be lower.")
-    print_line(_advice(best), "bold")
+    print_line(_too_few(report["required_agreement"]) if report["too_few"] else _advice(best), "bold")
 
 
 def _plan_row(plan: Json) -> list[str]:
     name, threshold = (
         (plan["model"], str(plan["threshold"])) if plan["model"] else ("the reference alone", "-")
     )
-    shares = [f"{plan[key]:.3f}" for key in ("agreement", "success") if plan[key] is not None]
-    return [name, threshold, f"{plan['escalated']:.1%}", *shares, f"{plan['cost']:.3g}"]
+    shares = [
+        f"{plan[key]:.3f}" for key in ("agreement", "least_agreement", "success") if plan[key] is not None
+    ]
+    return [
+        name,
+        threshold,
+        f"{plan['escalated']:.1%}",
+        *shares,
+        *(f"{plan[key]:.3g}" for key in ("cost", "most_cost")),
+    ]
+
+
+def _too_few(agreement: float) -> str:
+    if (fewest := fewest_states(agreement)) is None:
+        return "No recommendation: no number of cases can show an agreement of 1. Require less."
+    return (
+        f"No recommendation: too few cases. Showing this agreement takes at least {fewest:,} distinct states."
+    )
 
 
 def _advice(best: Json | None) -> str:
     if best is None:
-        return "No candidate agrees enough by itself."
+        return "No candidate is shown to agree enough by itself."
     if best["model"] is None:
-        return "Recommended: keep the reference. No candidate agrees enough at a lower cost."
+        return "Recommended: keep the reference. No candidate is shown to agree enough at a lower cost."
     if not best["threshold"]:
         return f"Recommended: {best['model']}, with no escalation."
     return f"Recommended: {best['model']}, escalating below a top probability of {best['threshold']}."

@@ -44,6 +44,9 @@ def replay(
     ] = None,
     url: options.Url = None,
     questions: casefile.Questions = None,
+    state_column: casefile.StateColumn = None,
+    id_column: casefile.IdColumn = None,
+    encoding: casefile.Encoding = None,
     gold: Annotated[bool, Option("--gold", help="Compare with the labels, not the logged answers.")] = False,
     price: Annotated[
         list[float] | None, _amount("COST", "Per decision, once for each --model. Default: measured seconds.")
@@ -69,7 +72,6 @@ def replay(
 ) -> None:
     """Run logged decisions through candidates, and recommend the cheapest that agrees enough."""
     from engine.cli.comparison import print_report, report_of
-    from engine.evaluation.cases import read_cases
     from engine.evaluation.replay import Reference
     from engine.harness.spec import resolve_spec
 
@@ -82,7 +84,8 @@ def replay(
         agreement = max(agreement or 0, task.agreement_for(success))
     elif agreement is None:
         agreement = DEFAULT_AGREEMENT
-    reference = Reference.of(read_cases(file, questions), gold=gold)
+    cases = casefile.read(file, questions, state_column, id_column, encoding)
+    reference = Reference.of(cases, gold=gold)
     if reference_price is None and not price:
         reference_price = reference.seconds
 

@@ -40,7 +40,7 @@ def value(figure: Figure, estimate: Estimate) -> str:
 
 def interval(figure: Figure, estimate: Estimate) -> str:
     if estimate.low is None or estimate.high is None:
-        return ""
+        return "too few" if figure.key == "coverage" else ""
     return "\N{EN DASH}".join(
         _number(figure, x).replace("0.", ".", x < 1) for x in (estimate.low, estimate.high)
     )
@@ -58,7 +58,8 @@ def extent(report: Report) -> str:
 
 def source(source: Source) -> str:
     setup = [f"{name} {value}" for name, value in (source.setup or {}).items()]
-    facts = [_counted(source.cases, "case"), *setup, "calibrated" if source.calibrated else "not calibrated"]
+    uncalibrated = "not calibrated for some or all questions" if source.calibration else "not calibrated"
+    facts = [_counted(source.cases, "case"), *setup, "calibrated" if source.calibrated else uncalibrated]
     return f"{source.model}: {', '.join(facts)}"
 
 

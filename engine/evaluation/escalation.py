@@ -1,14 +1,16 @@
 """What is gained by sending unsure answers to a reference, and the cheapest way to gain enough."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from engine.errors import SettingError
-from engine.evaluation.metrics import Rows, risk_coverage
+import numpy as np
 
-_ROUNDING = 1e-12  # so that 19 of 20 meets a requirement of 0.95
+from engine.errors import SettingError
+from engine.evaluation.intervals import rate
+from engine.evaluation.metrics import Rows, hits, risk_coverage
 
 
 class Point(NamedTuple):
@@ -65,33 +67,58 @@ def fit_penalty(reference_success: float, decisions: float, runs: Iterable[tuple
 
 
 class Plan(NamedTuple):
+    """`least_agreement` and `most_cost` are the unfavourable ends of 95% intervals."""
+
     candidate: int | None  # None for the reference alone
     point: Point
+    least_agreement: float
     cost: float  # per decision
+    most_cost: float
+
+
+def too_few(rows: Rows, agreement: float) -> bool:
+    """Whether these decisions could not show `agreement` even if all of them agreed."""
+    return (rate([True] * len(rows), [row.state_hash for row in rows]).low or 0) < agreement
 
 
 def cheapest_plans(
-    curves: Sequence[list[Point]], prices: Sequence[float], reference_price: float | None, agreement: float
+    candidates: Sequence[Rows], prices: Sequence[float], reference_price: float | None, agreement: float
 ) -> list[Plan]:
-    """Each candidate's cheapest way to reach `agreement`, and the reference alone. The best comes first.
+    """Each candidate's cheapest way that is shown to reach `agreement`, and the reference alone.
 
     A candidate is paid for every decision, and the reference for those escalated. If the reference has no
-    price, only plans that never ask it can be compared.
+    price, only plans that never ask it can be compared. The best plan comes first, and a candidate comes
+    before the reference only if it is shown to cost less.
     """
-    plans = [] if reference_price is None else [Plan(None, Point(math.inf, 1.0, 1.0), reference_price)]
-    for at, (curve, price) in enumerate(zip(curves, prices, strict=True)):
-        usable = [
-            Plan(at, point, price + point.escalated * (reference_price or 0))
-            for point in (curve[:1] if reference_price is None else curve)
-            if point.agreement >= agreement - _ROUNDING
-        ]
-        if usable:
-            best = min(usable, key=_preference)
-            step = curve.index(best.point)
-            threshold = _roundest(curve[step - 1].threshold, best.point.threshold) if step else 0.0
-            plans.append(best._replace(point=best.point._replace(threshold=threshold)))
-    return sorted(plans, key=_preference)
+    plans = []
+    if reference_price is not None:
+        plans.append(Plan(None, Point(math.inf, 1.0, 1.0), 1.0, reference_price, reference_price))
+    for at, (rows, price) in enumerate(zip(candidates, prices, strict=True)):
+        if plan := _cheapest_plan(at, rows, price, reference_price, agreement):
+            plans.append(plan)
+    limit = math.inf if reference_price is None else reference_price
+    return sorted(plans, key=lambda plan: (plan.most_cost > limit, plan.cost, -plan.least_agreement))
 
 
-def _preference(plan: Plan) -> tuple[float, float]:
-    return plan.cost, -plan.point.agreement
+def _cheapest_plan(
+    candidate: int, rows: Rows, price: float, reference_price: float | None, agreement: float
+) -> Plan | None:
+    if too_few(rows, agreement):
+        return None
+    curve = escalation_curve(rows)[: 1 if reference_price is None else None]
+    states, tops, agrees = [row.state_hash for row in rows], np.array([row.top for row in rows]), hits(rows)
+
+    def least_agreement(point: Point) -> float:
+        return rate(agrees | (tops < point.threshold), states).low or 0.0
+
+    # Agreement only grows with the threshold, so trying many needs no correction for luck.
+    step = bisect_left(curve, True, key=lambda point: least_agreement(point) >= agreement)
+    if step == len(curve):
+        return None
+    point = curve[step]
+    if not step:
+        return Plan(candidate, point._replace(threshold=0.0), least_agreement(point), price, price)
+    most_escalated = rate(tops < point.threshold, states).high or 1.0
+    cost, most_cost = (price + share * (reference_price or 0) for share in (point.escalated, most_escalated))
+    threshold = _roundest(curve[step - 1].threshold, point.threshold)
+    return Plan(candidate, point._replace(threshold=threshold), least_agreement(point), cost, most_cost)

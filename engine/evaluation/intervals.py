@@ -1,5 +1,6 @@
 """95% intervals. Answers about one state err together, so the state is the unit that was sampled."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,13 @@ def rate(flags: Sequence[bool] | np.ndarray, states: Sequence[str]) -> Estimate:
     low = betaincinv(yes, no + 1, TAIL) if yes else 0
     high = betaincinv(yes + 1, no, 1 - TAIL) if no else 1
     return Estimate(share, float(low), float(high))
+
+
+def fewest_states(share: float) -> int | None:
+    """How many flawless states put the interval of a `rate` at or above `share`. None if no number does."""
+    if share >= 1:
+        return None
+    return math.ceil(math.log(TAIL) / math.log(share)) if share > 0 else 0
 
 
 def bootstrap(metric: Metric, rows: Rows, *, centred: bool = False) -> Estimate:

@@ -11,6 +11,7 @@ from engine.errors import SettingError
 from engine.evaluation import metrics
 from engine.evaluation.cases import Answered, Case, Scored, logged_answers, rows_of, with_states
 from engine.evaluation.escalation import Point, escalation_curve
+from engine.evaluation.intervals import rate
 from engine.evaluation.run import run_cases
 
 if TYPE_CHECKING:
@@ -52,25 +53,30 @@ class Agreement:
 
     decisions: int
     agreement: float
+    agreement_low: float | None  # with `agreement_high`, a 95% interval
+    agreement_high: float | None
     log_loss: float
     ece: float
     latency_p50: float | None  # in seconds, of the whole requests that held these decisions
     latency_p95: float | None
     curve: list[Point]
+    calibrated: bool  # all of these answers
 
     @classmethod
     def of(cls, rows: list[Scored], seconds: list[float | None]) -> Self:
         timed = [value for value in seconds if value is not None]
         p50, p95 = np.percentile(timed, [50, 95]).tolist() if timed else (None, None)
         agreement, log_loss, ece = (float(f(rows)) for f in (metrics.accuracy, metrics.log_loss, metrics.ece))
-        return cls(len(rows), agreement, log_loss, ece, p50, p95, escalation_curve(rows))
+        bounds = rate(metrics.hits(rows), [row.state_hash for row in rows])
+        curve, calibrated = escalation_curve(rows), all(row.calibrated for row in rows)
+        return cls(len(rows), agreement, bounds.low, bounds.high, log_loss, ece, p50, p95, curve, calibrated)
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
-    calibrated: bool
     seconds: float  # per decision
+    rows: list[Scored]  # its answers, with the reference's as their gold
     overall: Agreement
     questions: dict[str, Agreement]
 
@@ -86,11 +92,12 @@ def replay(decider: "Decider", reference: Reference) -> Candidate:
             rows, times = by_question.setdefault(row.question, ([], []))
             rows.append(row)
             times.append(answer.seconds)
+    judged = metrics.labelled(rows_of(answers))
     return Candidate(
         decider.name,
-        all(answer.calibrated for answer in answers),
         seconds,
-        Agreement.of(metrics.labelled(rows_of(answers)), [answer.seconds for answer in answers]),
+        judged,
+        Agreement.of(judged, [answer.seconds for answer in answers]),
         {name: Agreement.of(*found) for name, found in by_question.items()},
     )
 

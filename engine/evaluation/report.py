@@ -13,7 +13,15 @@ import numpy as np
 from engine.evaluation import metrics
 from engine.evaluation.cases import Answered, Scored
 from engine.evaluation.flips import Flips
-from engine.evaluation.intervals import Estimate, bootstrap, calibration_error, median, rate
+from engine.evaluation.intervals import (
+    LEAST_STATES,
+    Estimate,
+    bootstrap,
+    calibration_error,
+    fewest_states,
+    median,
+    rate,
+)
 
 VERSION = 1
 MISTAKES = 20
@@ -102,6 +110,11 @@ def build_report(
     scored = {name for name, _ in groups}
     if unlabelled := [name for name in asked if name not in scored]:
         notes = [*notes, f"No case has a label for: {_excerpt(', '.join(unlabelled))}."]
+    raw = dict.fromkeys(
+        item.row.question for item in items if item.answer.calibration and not item.row.calibrated
+    )
+    if raw:
+        notes = [*notes, f"The calibration has no fit for answers to: {_excerpt(', '.join(raw))}."]
     if len(sources) > 1:
         notes = [*notes, f"The figures pool {len(sources)} models or setups."]
     return Report(file, error_budget, sources, list(notes), overall, questions, mistakes)
@@ -121,7 +134,7 @@ def _summary(items: list[_Item], error_budget: float) -> Summary:
         "log_loss": bootstrap(metrics.log_loss, rows),
         "brier": bootstrap(metrics.brier, rows),
         "ece": calibration_error(rows),
-        "coverage": bootstrap(partial(metrics.coverage, budget=error_budget), rows),
+        "coverage": _coverage(rows, error_budget),
         "first_option": rate(metrics.picks_first(rows), states),
         "first_label": rate([row.gold == 0 for row in rows], states),
         "flips": rate(
@@ -132,6 +145,15 @@ def _summary(items: list[_Item], error_budget: float) -> Summary:
     wordings = len({row.wording for row in rows})
     slow = float(np.quantile(times, 0.95)) if times else None
     return Summary(None, None, len(rows), len(set(states)), wordings, len(times), slow, figures)
+
+
+def _coverage(rows: list[Scored], error_budget: float) -> Estimate:
+    """It has no interval exactly where the states are too few to show that errors are within the budget."""
+    coverage, fewest = partial(metrics.coverage, budget=error_budget), fewest_states(1 - error_budget)
+    if fewest is None or len({row.state_hash for row in rows}) < max(fewest, LEAST_STATES):
+        return Estimate(float(coverage(rows)))
+    estimate = bootstrap(coverage, rows)
+    return replace(estimate, low=estimate.value, high=estimate.value) if estimate.low is None else estimate
 
 
 def _sources(answers: Sequence[Answered]) -> list[Source]:
