@@ -22,7 +22,8 @@ from engine.harness import Gate, Recorded, decider
 from engine.harness.labels import add_labels
 from engine.harness.receipts import Receipts, read_decisions
 from engine.readout import softmax
-from engine.readout.calibration import Calibration
+from engine.readout.calibration import Calibration, Entry
+from engine.schema import wording_hash
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "cases.jsonl"
 STORED = Path(__file__).with_name("stored")
@@ -229,12 +230,63 @@ def test_receipts_logged_under_a_calibration_are_fitted_again_given_its_file(use
     )
 
     for args, message in [
-        (["--calibration", "calibration.json"], "being read"),
+        (["--calibration", "calibration.json"], "this command reads it"),
         (["--calibration", "new.json", "--out", "other.json"], "no labelled receipt was logged under"),
     ]:
         with pytest.raises(SettingError, match=message):
             calibrate(file, *args)
     assert Calibration.load("calibration.json") == old
+
+
+def test_answers_that_a_calibration_left_alone_are_fitted_without_its_file(use):
+    other = Calibration(setup=SETUP, questions={wording_hash(ANGRY): Entry(id="angry", temperature=0.1)})
+    recorded = Recorded(Scripted(calibration=other, raw=True, risky=timid, angry=shy), "receipts.jsonl")
+    for state in range(30):
+        recorded.system_one(str(state), {"risky": RISKY, "angry": ANGRY})
+    answers, _ = logged(read_cases("receipts.jsonl"))
+    assert [(row.question, row.probabilities) for row in rows_of(answers)] == [
+        ("risky", pytest.approx(timid(str(state)))) for state in range(30)
+    ]
+    answers, _ = logged(read_cases("receipts.jsonl"), old=other)
+    assert [row.probabilities for row in rows_of(answers) if row.question == "angry"] == [
+        pytest.approx(shy(str(state))) for state in range(30)
+    ]
+
+
+@pytest.mark.parametrize("args", [[], ["--url", "http://127.0.0.1:9"], ["--model", "any"]])
+@pytest.mark.parametrize("logged_as", [0, 1])
+def test_the_calibration_that_a_log_names_is_never_replaced(use, args, logged_as):
+    shutil.copy(STORED / "calibration-1.json", "calibration.json")
+    named = list(Calibration.load("calibration.json").by_digest)[logged_as]
+    file = write_receipts(range(30), keep_state=True, calibration=SimpleNamespace(digest=named))
+    with pytest.raises(SettingError, match="cannot be fitted without it"):
+        calibrate(file, *args)
+    assert Path("calibration.json").read_bytes() == (STORED / "calibration-1.json").read_bytes()
+
+
+def test_a_log_that_is_not_being_read_is_not_replaced_either(use):
+    log = Path(write_receipts(range(3)))
+    before = log.read_bytes()
+    with pytest.raises(SettingError, match="holds something else"):
+        calibrate(write_cases(30), "--out", log)
+    assert log.read_bytes() == before
+
+
+@pytest.mark.parametrize("command", ["calibrate", "replay"])
+def test_a_tables_columns_are_named_and_so_is_a_misspelt_label_column(use, command):
+    def run(header):
+        rows = [f"t{n},{n},{'yes' if risky(n) else 'no'},yes" for n in range(30)]
+        Path("cases.csv").write_text("\n".join([header, *rows]), "cp1252")
+        options = "--questions q.json --state-column Détail --id-column Ticket --encoding cp1252"
+        result = CliRunner().invoke(app, [command, "cases.csv", *options.split()])
+        return result.exit_code, result.stderr + str(result.exception)
+
+    fake = use(Scripted(risky=timid, angry=shy))
+    Path("q.json").write_text(json.dumps({"risky": RISKY.model_dump(), "angry": ANGRY.model_dump()}))
+    status, said = run("Ticket,Détail,risky,angry")
+    assert status == 0 and fake.asked
+    assert all(column in said for column in ("Ticket", "Détail", "risky", "angry"))
+    assert "angyr" in run("Ticket,Détail,risky,angyr")[1]
 
 
 def test_setups_are_never_mixed(use):
@@ -276,7 +328,7 @@ def test_a_server_that_changes_during_the_run_is_refused(use):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["--out", "cases.jsonl"], "being read"),
+        (["--out", "cases.jsonl"], "this command reads it"),
         (["--out", "missing/c.json"], "cannot write"),
         (["--out", "."], "cannot write"),
         (["--calibration", "c.json"], "leave out --calibration"),

@@ -1,5 +1,6 @@
 """The calibration file, the fit, and the thresholds' bound."""
 
+import errno
 import json
 import math
 import os
@@ -72,14 +73,22 @@ def test_a_noul_that_rounded_to_certainty_is_undone_to_the_least_it_can_have_bee
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
     def disk_full(descriptor):
-        raise OSError("no space left")
+        raise OSError(errno.ENOSPC, "no space left")
 
     STORED.save(path := tmp_path / "c.json")
     monkeypatch.setattr(os, "fsync", disk_full)
-    with pytest.raises(OSError, match="no space"):
+    with pytest.raises(SettingError, match="no space"):
         Calibration(setup=SETUP).save(path)
     assert Calibration.load(path) == STORED
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("text", ["notes", '{"version": 1, "overall": {}}', '{"forkscore_receipt": 1}\n' * 2])
+def test_a_save_replaces_no_file_of_another_kind(tmp_path, text):
+    (path := tmp_path / "c.json").write_text(text)
+    with pytest.raises(SettingError, match="holds something else"):
+        STORED.save(path)
+    assert path.read_text() == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -157,7 +166,7 @@ def test_the_labels_of_one_wording_change_no_other(seed):
     assert together.questions.get("own") == alone.questions.get("own")
     assert together.questions.keys() <= {"own", "other"}
     for row in [*rare, *answers(seed, 5, question="unlabelled")]:
-        assert calibrated([row], together)[0].probabilities == pytest.approx(row.probabilities, abs=1e-12)
+        assert calibrated([row], together) == [row]
 
 
 def test_a_fit_across_wordings_applies_to_a_wording_without_being_its_own():

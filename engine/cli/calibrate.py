@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +18,9 @@ def calibrate(
     file: casefile.Cases,
     out: Annotated[Path, Option(metavar="FILE", help="The calibration to write.")] = Path("calibration.json"),
     questions: casefile.Questions = None,
+    state_column: casefile.StateColumn = None,
+    id_column: casefile.IdColumn = None,
+    encoding: casefile.Encoding = None,
     max_error: Annotated[
         float, Option(metavar="SHARE", help="The most errors among the answers that a threshold accepts.")
     ] = 0.05,
@@ -43,15 +45,17 @@ def calibrate(
     """Fit probabilities and thresholds to labelled cases. Receipts need no model."""
     from engine.cli.findings import print_report, report_of
     from engine.evaluation import uncalibrated
-    from engine.evaluation.cases import holds_receipts, read_cases, rows_of, with_states
+    from engine.evaluation.cases import holds_receipts, rows_of, with_states
     from engine.evaluation.fitting import fit
     from engine.evaluation.thresholds import Bound
     from engine.readout.calibration import Calibration
 
     spec = options.spec_of(model, url)
     Bound(max_error, confidence)
-    _check_destination(out, [file, questions, loading.calibration])
-    every = read_cases(file, questions)
+    every = casefile.read(file, questions, state_column, id_column, encoding)
+    inputs = [file, questions, loading.calibration]
+    needed = {case.logged.calibration for case in every if case.logged}  # also by cases not yet labelled
+    Calibration.check_save(out, inputs=inputs, needed=needed)
     if not (cases := [case for case in every if case.gold]):
         raise SettingError(
             f"{file} has no labels. Add 'gold' to cases, or use `forkscore label` on receipts."
@@ -62,7 +66,6 @@ def calibrate(
             raise SettingError("logged answers take no model options; to ask a model again, give --model")
         old = Calibration.load(loading.calibration) if loading.calibration else None
         answers, source = uncalibrated.logged(cases, setup, old)
-        _check_unneeded(out, {case.logged.calibration for case in every if case.logged})
     else:
         if loading.calibration:
             raise SettingError("a fit starts from the model's own probabilities, so leave out --calibration")
@@ -75,31 +78,9 @@ def calibrate(
             answers, source = uncalibrated.asked(decider, stated)
 
     fitted = fit(rows_of(answers), source, max_error, confidence, across_wordings=across_wordings)
-    fitted.calibration.save(out)
+    fitted.calibration.save(out, inputs=inputs, needed=needed)
     report = report_of(fitted, answers[0].model, str(out), across_wordings=across_wordings)
     if as_json:
         print(json.dumps(report, indent=2))
     else:
         print_report(report)
-
-
-def _check_destination(out: Path, inputs: list[Path | None]) -> None:
-    """Refuse before a long run what would fail after it."""
-    if (out.exists() and not out.is_file()) or not os.access(out.resolve().parent, os.W_OK):
-        raise SettingError(f"cannot write the calibration to {out}")
-    if out.exists() and any(path and path.exists() and path.samefile(out) for path in inputs):
-        raise SettingError(f"--out would replace {out}, which is being read")
-
-
-def _check_unneeded(out: Path, logged_under: set[str | None]) -> None:
-    """Receipts that have no labels yet may get them later."""
-    from engine.readout.calibration import Calibration
-
-    try:
-        replaced = Calibration.load(out)
-    except SettingError:
-        return
-    if replaced.by_digest.keys() & logged_under:
-        raise SettingError(
-            f"receipts were logged under {out}, and cannot be fitted without it. Give another name as --out."
-        )

@@ -121,10 +121,14 @@ def fit(
 
 def calibrated(rows: Iterable[Scored], calibration: Calibration) -> list[Scored]:
     """What an engine with this calibration would have answered in place of these uncalibrated rows."""
-    return [
-        replace(row, probabilities=softmax(calibration.adjust_wording(row.wording, row.type, _scores(row))))
-        for row in rows
-    ]
+
+    def answered(row: Scored) -> Scored:
+        if not calibration.applies_to_wording(row.wording, row.type, len(row.options)):
+            return row
+        scores = calibration.adjust_wording(row.wording, row.type, _scores(row))
+        return replace(row, probabilities=softmax(scores), calibrated=True)
+
+    return list(map(answered, rows))
 
 
 def fewest_for_threshold(bound: Bound) -> int:

@@ -37,8 +37,8 @@ def logged(
         answers = [_undone(answer, old) for answer in answers]
     by_setup: dict[Setup, list[Answered]] = {}
     for answer in answers:
-        if answer.setup and not (answer.calibrated or answer.calibration):
-            by_setup.setdefault(answer.setup, []).append(answer)
+        if answer.setup and (raw := [row for row in answer.rows if not row.calibrated]):
+            by_setup.setdefault(answer.setup, []).append(replace(answer, rows=raw))
     if not by_setup:
         raise SettingError(
             "every labelled receipt was already calibrated or names no setup. Give the file that they were "
@@ -65,17 +65,17 @@ def logged(
 def _undone(answer: Answered, old: Calibration) -> Answered:
     if (applied := old.by_digest.get(answer.calibration or "")) is None:
         return answer
-    rows = [
-        replace(row, probabilities=softmax(applied.undo_wording(row.wording, row.type, row.probabilities)))
-        for row in answer.rows
-    ]
+    rows = []
+    for row in answer.rows:
+        scores = applied.undo_wording(row.wording, row.type, row.probabilities)
+        rows.append(replace(row, probabilities=softmax(scores), calibrated=False) if row.calibrated else row)
     return replace(answer, rows=rows, calibrated=False, calibration=None)
 
 
 def _setup_of(answers: list[Answered]) -> Setup:
     setup = answers[0].setup
     if any(answer.calibrated or answer.calibration for answer in answers):
-        raise SettingError("the replies are already calibrated; start the server without --calibration")
+        raise SettingError("the server's replies are already calibrated; start it without --calibration")
     if setup is None:
         raise SettingError(
             "the replies do not name their weights, precision and prompt; "

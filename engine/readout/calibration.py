@@ -3,15 +3,14 @@
 import json
 import logging
 import math
-import os
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Collection, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
+from engine.datafiles.output import Inputs, check_output, write_output
 from engine.digest import calibration_digest
 from engine.errors import SettingError
 from engine.schema import Question, Setup, option_keys, wording_hash
@@ -69,6 +68,19 @@ class Calibration(_Stored):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        calibration = cls._read(path)
+        if calibration.version_1_temperatures:
+            listed = ", ".join(repr(entry.id) for entry in calibration.questions.values())
+            log.warning(
+                f"{path} calibrates {f'only {listed}' if listed else 'no question'}. Its temperatures for "
+                f"{', '.join(calibration.version_1_temperatures)} are not applied, because version 1 did not "
+                "record which questions they were fitted on. Calibrate again, or name those questions with "
+                "Calibration.with_wordings."
+            )
+        return calibration
+
+    @classmethod
+    def _read(cls, path: str | Path) -> Self:
         try:
             stored = json.loads(Path(path).read_bytes())
         except (OSError, ValueError, RecursionError) as error:
@@ -84,20 +96,11 @@ class Calibration(_Stored):
             stored["version_1_temperatures"] = stored.pop("temperatures", None) or None
             stored["version"] = VERSION
         try:
-            calibration = cls.model_validate(stored, strict=True)
+            return cls.model_validate(stored, strict=True)
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"]))
             raise SettingError(f"The calibration {path} is invalid: {where}: {fault['msg']}") from None
-        if calibration.version_1_temperatures:
-            listed = ", ".join(repr(entry.id) for entry in calibration.questions.values())
-            log.warning(
-                f"{path} calibrates {f'only {listed}' if listed else 'no question'}. Its temperatures for "
-                f"{', '.join(calibration.version_1_temperatures)} are not applied, because version 1 did not "
-                "record which questions they were fitted on. Calibrate again, or name those questions with "
-                "Calibration.with_wordings."
-            )
-        return calibration
 
     @cached_property
     def digest(self) -> str:
@@ -122,18 +125,33 @@ class Calibration(_Stored):
         }
         return self._with(questions=entries | self.questions)
 
-    def save(self, path: str | Path) -> None:
-        """A reader finds the old file or the new one, never a part."""
-        target = Path(path).resolve()
-        draft = target.with_name(f".{target.name}.{uuid4().hex}")
+    def save(self, path: str | Path, *, inputs: Inputs = (), needed: Collection[str | None] = ()) -> None:
+        """Write it atomically. It replaces only another calibration.
+
+        inputs: files that must not be replaced.
+        needed: digests that answers were logged under. A calibration that has one is not replaced.
+        """
+        text = self.model_dump_json(indent=2, exclude_none=True) + "\n"
+        write_output(path, text, replaces=partial(self._replaceable, needed), inputs=inputs)
+
+    @classmethod
+    def check_save(
+        cls, path: str | Path, *, inputs: Inputs = (), needed: Collection[str | None] = ()
+    ) -> None:
+        """Raise SettingError if `save` would refuse."""
+        check_output(path, replaces=partial(cls._replaceable, needed), inputs=inputs)
+
+    @classmethod
+    def _replaceable(cls, needed: Collection[str | None], path: Path) -> bool:
         try:
-            with draft.open("x", encoding="utf-8") as file:
-                file.write(self.model_dump_json(indent=2, exclude_none=True) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+            old = cls._read(path)
+        except SettingError:
+            return False
+        if not old.by_digest.keys().isdisjoint(needed):
+            raise SettingError(
+                f"answers were logged under {path}, and cannot be fitted without it. Choose another name"
+            )
+        return True
 
     def require(self, setup: Setup) -> None:
         """Raise SettingError unless it was fitted on this setup."""
@@ -150,16 +168,19 @@ class Calibration(_Stored):
 
     def has_fit(self, question: Question) -> bool:
         """Whether it was fitted to labels of this exact wording."""
-        return bool(self.questions) and wording_hash(question) in self.questions
+        return wording_hash(question) in self.questions
 
     def applies_to(self, question: Question) -> bool:
         """Whether its answers are calibrated: by their own fit, or by one across wordings."""
-        return self.has_fit(question) or _kind(question) in self.temperatures
+        return self.applies_to_wording(wording_hash(question), question.type, len(option_keys(question)))
+
+    def applies_to_wording(self, wording: str, question_type: str, options: int) -> bool:
+        """`applies_to` for a question known only by its wording hash."""
+        return wording in self.questions or kind_of(question_type, options) in self.temperatures
 
     def adjust(self, question: Question, scores: list[float]) -> list[float]:
         """From log probabilities, less any constant, to calibrated ones."""
-        wording = wording_hash(question) if self.questions else ""
-        return self.adjust_wording(wording, question.type, scores)
+        return self.adjust_wording(wording_hash(question), question.type, scores)
 
     def adjust_wording(self, wording: str, question_type: str, scores: list[float]) -> list[float]:
         """`adjust` for a question known only by its wording hash."""
