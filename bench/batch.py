@@ -20,7 +20,8 @@ from typing import Any
 
 import psutil
 
-from engine.batch.run import run_batch
+from engine.batch.items import Input
+from engine.batch.run import one_decider, run_batch
 from engine.defaults import DEFAULT_MODEL
 
 QUESTIONS = {
@@ -94,7 +95,7 @@ def rate(given: argparse.Namespace, folder: Path) -> None:
                 if source is None:
                     answered = sum(1 for _ in engine.system_one_many(listed))
                 else:
-                    tally = run_batch(source, out, None, lambda: nullcontext(engine), 1)
+                    tally = run_batch(Input(source), out, one_decider(lambda: nullcontext(engine), 1))
                     answered = tally.rows - tally.errors
                 rates[name].append(tokens / (time.perf_counter() - started))
                 assert answered == len(listed)

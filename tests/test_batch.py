@@ -1,24 +1,28 @@
 """forkscore batch: one line per row, whatever goes wrong on the way."""
 
+import csv
 import datetime
 import json
 import random
+import shutil
 import subprocess
 import sys
 from contextlib import nullcontext
 from itertools import count, islice
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from scripted import SETUP, lines
+from scripted import HARM, RISKY, SETUP, TEAM, Scripted, lines
 from serving import QUESTIONS, load_tiny, serving, tiny_engine, tiny_folder, url
 from typer.testing import CliRunner
 
-from engine.batch.items import Item, read_items
+from engine.batch.items import Input, Item
 from engine.batch.replies import origin_of, reply_lines
-from engine.batch.run import run_batch
+from engine.batch.run import one_decider, run_batch
 from engine.cli import app
+from engine.datafiles.columns import Reading
 from engine.errors import (
     BusyError,
     EngineError,
@@ -30,7 +34,6 @@ from engine.errors import (
     TooLongError,
     UnavailableError,
 )
-from engine.evaluation.cases import read_cases
 from engine.schema import NoulAnswer, Response, Usage, parse_request
 
 ASKED = parse_request({"state": "", "questions": QUESTIONS}).questions
@@ -63,10 +66,31 @@ def numbered(folder, size=6):
     return write(folder / "in.jsonl", [{"id": n, "state": f"row {n}"} for n in range(1, size + 1)])
 
 
-def run(source, decider=None, questions=ASKED, concurrency=3):
-    out = source.with_name("out.jsonl")
-    run_batch(source, out, questions, lambda: nullcontext(decider or Echo()), concurrency)
-    return out
+def run(source, decider=None, questions=ASKED, concurrency=3, out="out.jsonl", **reading):
+    replier = one_decider(lambda: nullcontext(decider or Echo()), concurrency)
+    run_batch(Input(source, questions, Reading(**reading)), source.with_name(out), replier)
+    return source.with_name(out)
+
+
+def failing(*states):
+    def fault(state):
+        if state in states:
+            raise OutOfMemoryError("full")
+
+    return Echo(fault)
+
+
+def stopping(at):
+    def fault(state):
+        if state == at:
+            raise BusyError("busy")
+
+    return Echo(fault)
+
+
+def table(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file, delimiter="\t" if path.suffix == ".tsv" else ","))
 
 
 def command(*arguments):
@@ -80,11 +104,11 @@ def summary(out):
     ]
 
 
-def refused(source, match, *arguments):
+def refused(source, match, *arguments, **options):
     before = {path: path.read_bytes() for path in source.parent.iterdir()}
     with pytest.raises(SettingError, match=match):
-        run(source, *arguments)
-    assert {path: path.read_bytes() for path in before} == before
+        run(source, *arguments, **options)
+    assert {path: path.read_bytes() for path in source.parent.iterdir()} == before
 
 
 def test_bad_lines_keep_their_place_and_their_id(tmp_path):
@@ -104,6 +128,7 @@ def test_bad_lines_keep_their_place_and_their_id(tmp_path):
     assert summary(out) == list(zip(ids, [0.001, bad, bad, bad, bad, 0.002, 0.003, 0.004], strict=True))
     error = {"error_type": bad, "message": "state: Field required"}
     assert lines(out)[2] == {"id": "stateless", "error": error, "line": 4}
+    assert [line["line"] for line in lines(out)] == [1, *range(3, 10)]
 
 
 def test_csv_rows_keep_their_ids(tmp_path):
@@ -120,35 +145,30 @@ def test_csv_rows_keep_their_ids(tmp_path):
         ("in.csv", 'id,state\na,row 1\nb,"café\nau lait"\nc,row 2'),
     ],
 )
-def test_a_row_that_is_not_utf8_fails_alone(tmp_path, name, text):
+def test_another_encoding_is_refused_whole_until_it_is_named(tmp_path, name, text):
     (source := tmp_path / name).write_text(text, encoding="cp1252")
-    assert summary(out := run(source)) == [("a", 0.001), ("b", "api_usage_error"), ("c", 0.002)]
-    assert "UTF-8" in lines(out)[1]["error"]["message"]
-    with pytest.raises(SettingError, match="UTF-8"):
-        read_cases(source, write(tmp_path / "questions.json", [QUESTIONS]))
+    refused(source, r"line [23]: this is not UTF-8 text.* --encoding")
+    asked = []
+    out = run(source, Echo(asked.append), encoding="Windows-1252")
+    assert summary(out) == [("a", 0.001), ("b", 0), ("c", 0.002)]
+    assert any(state.startswith("café") for state in asked)
+    refused(source, "different --state-column or --encoding", encoding="cp850")
+    assert len(lines(run(source, encoding="cp1252"))) == 3
 
 
 @pytest.mark.parametrize("size", [101, 102, 201, 202, 1000])
 def test_an_oversize_line_fails_alone(tmp_path, monkeypatch, size):
-    monkeypatch.setattr("engine.evaluation.rows.MAX_LINE_CHARS", 100)
+    monkeypatch.setattr("engine.datafiles.text.MAX_LINE_CHARS", 100)
     source = write(tmp_path / "in.jsonl", ["x" * (size - 1), {"id": 2, "state": "row 2"}, {"id": 3}])
     assert summary(out := run(source)) == [(None, "api_usage_error"), (2, 0.002), (3, "api_usage_error")]
     assert "at most 100 characters" in lines(out)[0]["error"]["message"]
     assert lines(out)[2]["line"] == 3
 
 
-@pytest.mark.parametrize(
-    ("match", "data", "questions"),
-    [
-        ("UTF-8", '{"state": "a"}\n{"state": "b"}\n'.encode("utf-16"), ASKED),
-        ("one whole JSON object", b'[\n {\n  "state": "a"\n }\n]', ASKED),
-        ("questions", b'{"state": "a"}\n', None),
-    ],
-)
-def test_a_file_with_no_usable_row_is_refused(tmp_path, match, data, questions):
-    (source := tmp_path / "in.jsonl").write_bytes(data)
-    refused(source, f"no usable row. Line 1: .*{match}", None, questions)
-    assert list(tmp_path.iterdir()) == [source]
+def test_a_file_with_no_usable_row_or_of_another_form_is_refused_whole(tmp_path):
+    source = write(tmp_path / "in.jsonl", [{"state": "a"}])
+    refused(source, "no usable row. Line 1: .*questions", None, None)
+    refused(write(source, ["[", '{"state": "a"},', '{"state": "b"}', "]"]), "a JSON array")
 
 
 def test_parquet_rows_cross_row_groups(tmp_path):
@@ -167,7 +187,7 @@ def test_parquet_values_keep_their_types(tmp_path):
         "state.raw": [b"a", b"\xff"],
     }
     pq.write_table(pa.table(columns | {"note": ["unread"] * 2}), source := tmp_path / "in.parquet")
-    good, bad = read_items(source, ASKED)
+    good, bad = Input(source, ASKED).items()
     assert good.request.state == {"day": "2026-01-02", "chat": chat, "n": 0, "raw": "a"}
     assert isinstance(bad.request, RequestError)
     refused(source, "needs a questions file", None, None)
@@ -184,7 +204,7 @@ def test_a_run_cut_at_any_byte_resumes_to_the_same_file(tmp_path):
         out.write_bytes(whole[:cut] + b"\0" * rng.choice([0, 9]) * (cut < len(whole)))
         run(source, decider := Echo())
         assert out.read_bytes() == whole
-        assert sorted(decider.states) == ["row 1"] * (cut < ends[0]) + ["row 2"] * (cut < ends[2])
+        assert sorted(decider.states) == ["row 1"] * (cut < ends[0] - 1) + ["row 2"] * (cut < ends[2] - 1)
 
 
 def test_a_killed_process_leaves_its_lines_and_no_lock(tmp_path):
@@ -237,14 +257,173 @@ def test_files_of_others_are_left_alone(tmp_path):
     refused(source, "shows that batch wrote it")
     out.rename(record)
     refused(source, "in the way")
-    record.write_text('{"forkscore_batch": 2}')
-    refused(source, "version 2")
+    record.write_text('{"forkscore_batch": 3}')
+    refused(source, "version 3")
     record.unlink()
     own = run(source).read_text().splitlines(keepends=True)
-    edits = [own[1:], own + own[-1:], [*own, "x"], [*own[:2], "note"], [own[0].replace("r1", "r2")]]
+    edits = [
+        [own[1].replace('"line":2', '"line":3')],
+        own + own[-1:],
+        [*own, "x"],
+        [*own[:2], "note"],
+        [own[0].replace("r1", "r2")],
+    ]
     for text in ("my notes", source.read_text(), *map("".join, edits)):
         out.write_text(text)
         refused(source, "not what batch wrote")
+
+
+@pytest.mark.parametrize("out", ["in.csv", "symbolic.csv", "hard.csv", "hard.jsonl"])
+def test_the_input_is_never_the_output(tmp_path, out):
+    (source := tmp_path / "in.csv").write_text("state\nrow 1\n")
+    if out.startswith("symbolic"):
+        (tmp_path / out).symlink_to(source)
+    elif out.startswith("hard"):
+        (tmp_path / out).hardlink_to(source)
+    refused(source, "this command reads it", out=out)
+
+
+def test_any_lines_may_be_deleted_or_moved_and_only_missing_rows_are_asked(tmp_path):
+    source = write(tmp_path / "in.jsonl", [{"state": None if n == 3 else f"row {n}"} for n in range(1, 9)])
+    whole, rng = (out := run(source)).read_text(), random.Random(0)
+    for _ in range(20):
+        kept = rng.sample(range(1, 9), rng.randrange(9))
+        out.write_text("".join(whole.splitlines(keepends=True)[n - 1] for n in kept))
+        run(source, decider := Echo())
+        assert out.read_text() == whole
+        assert sorted(decider.states) == [f"row {n}" for n in range(1, 9) if n not in (3, *kept)]
+
+
+def test_failed_rows_are_asked_again_also_across_a_stop(tmp_path):
+    source = write(tmp_path / "in.jsonl", [{"state": f"row {n}"} for n in range(1, 6)])
+    out = run(source, failing("row 2", "row 4"))
+    assert [answer for _, answer in summary(out)] == [0.001, "out_of_memory", 0.003, "out_of_memory", 0.005]
+    with pytest.raises(EngineError, match="Stopped after 4 of 5"):
+        run(source, stopping("row 4"), concurrency=1)
+    run(source, decider := Echo(lambda state: refused(source, "another run")))
+    assert decider.states == ["row 4"]
+    assert summary(out) == [(None, n / 1000) for n in range(1, 6)]
+
+
+def test_the_command_names_its_columns_and_its_status_shows_failed_rows(tmp_path):
+    (source := tmp_path / "in.csv").write_text("Number,State,Subject,Body\n7,New,Tap,Drips\n8,New,,\n")
+    questions = write(tmp_path / "questions.json", [QUESTIONS])
+    common = [source, "--out", tmp_path / "o.jsonl", "--questions", questions, "--model", "null"]
+    for _ in range(2):
+        result = command(*common, "--id-column=number", "--state-column=subject", "--state-column=body")
+        assert "state from 'Subject', 'Body'; id from 'Number'; not used: 'State'." in result.stderr
+        assert result.exit_code == 3 and "1 answered, 1 failed" in result.stderr
+    for other in ("Body", "State"):
+        with pytest.raises(SettingError, match="different --state-column"):
+            command(*common, "--id-column=number", "--state-column", other)
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A run as version 1 left it, with rows that have no id: its command, its output and its lines."""
+    shutil.copytree(Path(__file__).with_name("stored") / "batch-1", tmp_path, dirs_exist_ok=True)
+    arguments = [
+        tmp_path / "in.jsonl",
+        "--questions",
+        tmp_path / "questions.json",
+        "--model",
+        "null",
+        "--out",
+    ]
+    return arguments, tmp_path / "out.jsonl", (tmp_path / "out.jsonl").read_text().splitlines(keepends=True)
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+@pytest.mark.parametrize("done", [1, 3, 4])
+def test_a_run_of_version_1_resumes_and_its_lines_gain_their_rows(released, name, done):
+    arguments, out, old = released
+    Path(f"{out}.run").rename(out.with_name(f"{name}.run"))
+    (out := out.with_name(name)).write_text("".join(old[:done]) + "".join(old[done:])[:30])
+    assert f"Resuming: {done} of 4" in command(*arguments, out).stderr
+    assert [(line["id"], line["line"]) for line in lines(out)] == [(None, 1), (None, 3), (None, 4), ("d", 5)]
+    assert all(
+        json.loads(text).items() <= line.items() for text, line in zip(old[:done], lines(out), strict=False)
+    )
+    assert "Resuming: 4 of 4" in command(*arguments, out).stderr
+
+
+@pytest.mark.parametrize("kept", [[0, 2], [1, 2], [0, 1, 3]])
+def test_lines_of_version_1_that_have_shifted_are_refused(released, kept):
+    arguments, out, old = released
+    out.write_text("".join(old[at] for at in kept))
+    with pytest.raises(SettingError, match="not what batch wrote"):
+        command(*arguments, out)
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.tsv"])
+def test_a_table_holds_the_inputs_columns_and_the_answers(tmp_path, out):
+    (source := tmp_path / "in.csv").write_text('id;Text;team\n007;"Café, ""two""\nlines";sales\n8;;\n')
+    decider = Scripted(open=[1, 0], risky=[0.25, 0.75], team=[0.125, 0.75, 0.125], harm=[0, 0.25, 0.75])
+    answered, failed = table(run(source, decider, {"risky": RISKY, "team": TEAM, "harm": HARM}, out=out))
+    assert answered == {
+        "id": "007",
+        "Text": 'Café, "two"\nlines',
+        "team": "sales",
+        "risky.answer": "no",
+        "risky.p.yes": "0.25",
+        "risky.p.no": "0.75",
+        "team.answer": "support",
+        "team.p.billing": "0.125",
+        "team.p.support": "0.75",
+        "team.p.sales": "0.125",
+        "harm.answer": "dire",
+        "harm.p.0": "0.0",
+        "harm.p.1": "0.25",
+        "harm.p.2": "0.75",
+        "harm.score": "1.75",
+        **{f"{name}.calibrated": "false" for name in ("risky", "team", "harm")},
+        "batch.error": "",
+        "batch.line": "2",
+    }
+    filled = {name: cell for name, cell in failed.items() if cell}
+    assert filled == {"id": "8", "batch.error": "the state is empty", "batch.line": "4"}
+
+
+def test_users_text_stays_text_in_a_table(tmp_path):
+    texts = ["=1+1", "+A1", "-A1", "@SUM(A1)", "\t=1", "\r=1", " =1", "\uff1d1", "-1+A1"]
+    asked = {"=q": {"type": "choice", "criteria": {"=A1": None, "b": None}}}
+    rows = [{"state": text, "questions": asked, "=key": -5, "n": "-1.5", "o": {"a": "é"}} for text in texts]
+    source = write(tmp_path / "in.jsonl", [*rows, '{"torn'])
+    *written, torn = table(run(source, Scripted(open=[1, 0], **{"=q": [1, 0]}), None, out="out.csv"))
+    assert [row["state"] for row in written] == [f"'{text}" for text in texts]
+    assert [written[0][name] for name in ("'=key", "n", "o", "'=q.answer")] == [
+        "-5",
+        "-1.5",
+        '{"a": "é"}',
+        "'=A1",
+    ]
+    assert "Invalid JSON" in torn["batch.error"] and "questions" not in torn
+
+
+def test_a_table_resumes_retries_and_never_replaces_what_the_user_wrote(tmp_path):
+    source, out = numbered(tmp_path, 4), tmp_path / "out.csv"
+    out.write_text("my,table\n")
+    refused(source, "holds something else", out=out.name)
+    out.unlink()
+    with pytest.raises(EngineError, match="Stopped after 2 of 4"):
+        run(source, stopping("row 3"), concurrency=1, out=out.name)
+    assert not out.exists()
+    run(source, decider := failing("row 3"), out=out.name)
+    assert [row["leak.p.yes"] for row in table(out)] == ["0.001", "0.002", "", "0.004"]
+    assert decider.states == ["row 4"]
+    assert table(run(source, out=out.name))[2]["leak.p.yes"] == "0.003"
+    out.write_bytes(out.read_bytes() + b"my note\r\n")
+    refused(source, "changed after batch wrote it", out=out.name)
+
+
+def test_a_table_that_cannot_be_written_is_refused_before_the_run(tmp_path, monkeypatch):
+    source = write(tmp_path / "in.jsonl", [{"state": "a", "leak.answer": "yes"}])
+    refused(source, "'leak.answer' twice", out="out.csv")
+    refused(source, "not .xlsx", out="out.xlsx")
+    monkeypatch.setattr("engine.batch.table.MAX_COLUMNS", 20)
+    refused(
+        write(source, [{"state": "a", f"key {n}": n} for n in range(20)]), "over 20 columns", out="out.csv"
+    )
 
 
 def test_a_second_run_on_the_same_output_is_refused(tmp_path):

@@ -1,17 +1,21 @@
 """Case files, tables and receipts become the same cases, or name the line that is wrong."""
 
+import gzip
 import json
 import os
+import random
 from pathlib import Path
 from unicodedata import normalize
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from engine.datafiles.columns import Reading
+from engine.datafiles.rows import read_questions, read_rows
 from engine.digest import digest
 from engine.errors import SettingError
-from engine.evaluation import rows
 from engine.evaluation.cases import logged_answers, read_cases
-from engine.evaluation.rows import BadRow, read_questions, read_rows
 from engine.harness import journal
 from engine.harness.receipts import Receipts
 from engine.schema import wording_hash
@@ -51,13 +55,13 @@ def line(**fields):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, name="cases.jsonl", questions=None):
+    def read(text, name="cases.jsonl", questions=None, tell=None, **reading):
         path = tmp_path / name
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
         if questions is None and name.endswith("jsonl"):
-            return read_cases(path)
+            return read_cases(path, None, Reading(**reading), tell)
         (tmp_path / "q.json").write_text(json.dumps(questions or QUESTIONS))
-        return read_cases(path, tmp_path / "q.json")
+        return read_cases(path, tmp_path / "q.json", Reading(**reading), tell)
 
     return read
 
@@ -78,11 +82,29 @@ def test_gold_is_a_key_an_index_or_a_boolean(read, gold, expected):
     assert case.state_hash == digest("Tap drips")
 
 
-def test_index_zero_of_a_noul_is_yes_and_is_pointed_out_once(read, caplog):
-    cases = read("\n".join(line(gold={"leak": label}) for label in (True, 0, 1)))
-    assert [case.gold["leak"] for case in cases] == [0, 0, 1]
-    [warning] = caplog.messages
-    assert "line 2" in warning and "0 means yes" in warning
+@pytest.mark.parametrize("number", [0, 1, 1.0])
+@pytest.mark.parametrize(
+    "question", [QUESTIONS["leak"], {"type": "choice", "criteria": {"yes": None, "no": None}}]
+)
+def test_a_bare_number_for_yes_or_no_is_refused_in_json(read, question, number):
+    with pytest.raises(SettingError, match="could mean yes or no; write true or false"):
+        read(line(questions={"safe": question}, gold={"safe": number}))
+
+
+@pytest.mark.parametrize("levels", [["1", "2", "3", "4", "5"], [f"{n} stars" for n in range(1, 6)]])
+def test_a_number_that_could_be_two_levels_is_refused_and_can_be_spelt_out(read, levels):
+    def gold(label):
+        return read(line(questions={"n": {"type": "score", "criteria": levels}}, gold={"n": label}))[0].gold[
+            "n"
+        ]
+
+    assert [gold(label) for label in ("level:3", "index:3", 0, 5, "5")] == [2, 3, 0, 4, 4]
+    for label in (3, "3", 3.0):
+        with pytest.raises(SettingError, match=r"'level:3' .* 'index:3'"):
+            gold(label)
+    for label in ("level:0", "index:5", 6):
+        with pytest.raises(SettingError, match="not one of"):
+            gold(label)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +127,7 @@ def test_index_zero_of_a_noul_is_yes_and_is_pointed_out_once(read, caplog):
         ),
         (
             line(questions={"n": {"type": "score", "criteria": ["1", "2", "3"]}}, gold={"n": "2"}),
-            "index or its text",
+            "index or a level's own number",
         ),
         (line(logged=REPLY | {"latency_ms": -1}), "latency_ms"),
         (line(logged=7), "not a wire response"),
@@ -128,7 +150,7 @@ def test_the_first_ten_bad_lines_are_named_together(read):
 def test_another_encoding_or_an_endless_line_is_refused_at_its_line(read, monkeypatch):
     with pytest.raises(SettingError, match=r"line 2: .*UTF-8"):
         read(TABLE.encode("cp1252"), "cases.csv")
-    monkeypatch.setattr(rows, "MAX_LINE_CHARS", 1000)
+    monkeypatch.setattr("engine.datafiles.text.MAX_LINE_CHARS", 1000)
     with pytest.raises(SettingError, match=r"line 2: .*at most 1,000"):
         read(f"{line()}\n{line(state='x' * 1000)}")
 
@@ -216,11 +238,142 @@ def test_accents_match_however_they_are_encoded(read):
 
 def test_rows_stream_and_go_on_after_a_bad_one(tmp_path):
     path = tmp_path / "cases.csv"
-    path.write_bytes(b"id,state\na,\n" + b"b,x\n" * 100 + b"\xff\n")
-    stream = read_rows(path, read_questions(EXAMPLES / "questions.json"))
-    assert isinstance(next(stream), BadRow)
-    assert [next(stream).line for _ in range(100)] == list(range(3, 103))
-    assert [(row.line, row.reason) for row in stream] == [(103, rows.NOT_UTF8)]
+    path.write_bytes(b"id,state\na,\n" + b"b,x\n" * 200 + b"\xff\n")
+    stream = iter(read_rows(path, read_questions(EXAMPLES / "questions.json")))
+    assert str(next(stream).request) == "the state is empty"
+    assert [next(stream).line for _ in range(200)] == list(range(3, 203))
+    with pytest.raises(SettingError, match="line 203: this is not UTF-8"):
+        next(stream)
+
+
+def states(cases):
+    return [case.request.state for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "expected"),
+    [
+        ("Ticket,Message\n1,Hello\n3,Leak\n4,Bye\n", "message", ["Hello", "Leak", "Bye"]),
+        ("Field,Topic\n1,Hello\nState,Leak\n4,Bye\n", "Topic", ["Hello", "Leak", "Bye"]),
+        ("Ticket\tMessage\n3\tState, leak\n4\tBye\n", "Message", ["State, leak", "Bye"]),
+        ("Message\nHello\nState\nMessage\n", "Message", ["Hello", "State", "Message"]),
+        (
+            "Number,State,Short description,Priority\n7,New,VPN is down,1\n",
+            "short_description",
+            ["VPN is down"],
+        ),
+        ("number,state,description\n7,In progress,The printer jams\n", "state", ["In progress"]),
+        (
+            "Ticket,Leak\n1001,The tap drips\n1002,no\n1003,Wet roof\n",
+            "Leak",
+            ["The tap drips", "no", "Wet roof"],
+        ),
+        ("Exported,today\ntext,leak\nDrips,yes\n", "text", ["Drips"]),
+    ],
+)
+def test_a_table_with_two_readings_is_refused_until_the_column_is_named(read, text, column, expected):
+    with pytest.raises(SettingError, match="--state-column"):
+        read(text, "a.csv")
+    assert states(read(text, "a.csv", state_columns=(column,))) == expected
+
+
+def test_whatever_the_cells_hold_a_table_gives_all_its_rows_or_is_refused(read):
+    rng, outcomes = random.Random(0), set()
+    words = ["state", "ID", "Leak", "harm", "text", "7", "Hello", "state, leak", "yes"]
+    for _ in range(300):
+        header = rng.choice([["Ticket", "Message"], ["id", "Message"], ["id", "state"], ["state", "Ticket"]])
+        rows = [rng.choices(words, k=2) for _ in range(4)]
+        if any([cell.lower() for cell in row] == [name.lower() for name in header] for row in rows):
+            continue
+        text = "\n".join(map("\t".join, [header, *rows]))
+        at = header.index("state") if "state" in header else 1
+        assert states(read(text, "a.tsv", state_columns=(header[at],))) == [row[at] for row in rows]
+        try:
+            outcomes.add(states(read(text, "a.tsv")) == [row[at] for row in rows])
+        except SettingError as error:
+            outcomes.add("--state-column" in str(error) and "refused")
+    assert outcomes == {True, "refused"}
+
+
+@pytest.mark.parametrize("text", ['id\tstate\n1\t"Hello\n2\tx\n3\t15"\n', 'state\n"Hello\nx\n15"\n'])
+def test_quotation_marks_never_merge_the_rows_of_a_plain_tsv(read, text):
+    with pytest.raises(SettingError, match="line 2: quotation marks join this line and line 4"):
+        read(text, "a.tsv")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.xlsx", b"PK\x03\x04\x14\x00\xff", "xlsx"),
+        ("a.csv", b"PK\x03\x04\x14\x00\xff", "xlsx"),
+        ("a.csv.gz", gzip.compress(TABLE.encode()), "gzip"),
+        ("a.csv", TABLE.encode("utf-16"), "give --encoding utf-16"),
+        ("a.csv", TABLE.encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", b"\n", "is empty"),
+        ("a.txt", TABLE, "a table is named .csv"),
+        ("a.json", '[\n{"state": "a"},\n{"state": "b"}\n]', "a JSON array"),
+        ("a.json", '{"rows": [\n{"state": "a"},\n{"state": "b"}\n]}', "over several lines"),
+        ("a.json", '{\n  "state": "a"\n}', "over several lines"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_form_is_refused_by_cause(read, name, data, cause):
+    with pytest.raises(SettingError, match=cause) as refusal:
+        read(data, name)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-be", "utf-8-sig", "mac_roman"])
+def test_a_named_encoding_gives_the_same_cases(read, encoding):
+    assert read(TABLE.encode(encoding), "a.csv", encoding=encoding) == read(TABLE, "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "reading", "reason"),
+    [
+        (TABLE, {"encoding": "hex"}, "not known"),
+        (TABLE, {"encoding": "utf-16"}, "not UTF-16"),
+        ("\ufeff" + TABLE, {"encoding": "cp1252"}, "is UTF-8 text"),
+        (TABLE, {"state_columns": ("body",)}, "no column 'body' for --state-column"),
+        ("id,text\n1,Body\n2,x\n", {"state_columns": ("body",)}, "no column 'body' for --state-column"),
+        (TABLE, {"state_columns": ("state", "state")}, "twice"),
+        (TABLE, {"id_column": "ticket"}, "no column 'ticket' for --id-column"),
+    ],
+)
+def test_an_option_that_does_not_fit_the_file_is_refused(read, text, reading, reason):
+    with pytest.raises(SettingError, match=reason):
+        read(text, "a.csv", **reading)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "Ticket,Body,Subject,leak\n7,Drips,Tap,yes\n"),
+        ("a.jsonl", '{"Ticket": 7, "Body": "Drips", "Subject": "Tap", "gold": {"leak": true}}'),
+    ],
+)
+def test_named_columns_make_the_state_and_the_id(read, name, text):
+    told = []
+    [case] = read(text, name, QUESTIONS, told.append, state_columns=("Subject", "Body"), id_column="Ticket")
+    assert list(case.request.state.items()) == [("Subject", "Tap"), ("Body", "Drips")]
+    assert (case.id, case.gold) == ("7", {"leak": 0})
+    assert "state from 'Subject', 'Body'; id from 'Ticket'" in told[0]
+
+
+def test_a_misspelt_or_missing_column_of_labels_is_named(read):
+    with pytest.raises(SettingError, match=r"'trdae' seems to hold the labels of the question 'trade'"):
+        read(TABLE.replace("trade", "trdae"), "a.csv")
+    told = []
+    read(TABLE.replace("trade", "who"), "a.csv", tell=told.append)
+    assert told[0].endswith("labels from 'leak', 'harm'; no column of labels for 'trade'; not used: 'who'.")
+
+
+def test_parquet_gives_the_cases_of_the_same_csv(read, tmp_path):
+    expected = read(TABLE, "a.csv")
+    columns = {"id": ["a", "b"], "state": states(expected), "leak": [True, False], "trade": ["pipes", None]}
+    pq.write_table(pa.table(columns | {"harm": [1.0, 0.0]}), path := tmp_path / "a.parquet")
+    cases = read_cases(path, tmp_path / "q.json")
+    assert [(c.id, c.request, c.gold) for c in cases] == [(c.id, c.request, c.gold) for c in expected]
 
 
 @pytest.mark.skipif(not Path("/dev/fd").exists(), reason="needs /dev/fd")

@@ -11,8 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 from engine.cli import app
+from engine.datafiles import progress
 from engine.errors import EngineError, SettingError, TooLongError
-from engine.evaluation import progress, run
+from engine.evaluation import run
 from engine.evaluation.cases import read_cases, rows_of
 from engine.evaluation.flips import reordered, run_with_flips
 from engine.evaluation.journal import journal_folder
@@ -97,8 +98,9 @@ def test_batches_give_the_same_answers_and_only_lone_requests_are_timed():
 def test_a_run_resumes_after_kills_that_tear_a_line(kind, capsys):
     expected = rows_of(run_cases(kind(), CASES))
     for _ in range(2):
+        earlier = set(journal_folder().iterdir())
         killed(kind(calls=21))
-        [file] = journal_folder().iterdir()
+        [file] = set(journal_folder().iterdir()) - earlier
         file.write_bytes(file.read_bytes()[:-9])
     assert (stat.S_IMODE(file.stat().st_mode), stat.S_IMODE(file.parent.stat().st_mode)) == (0o600, 0o700)
     assert CASES[0].request.state not in file.read_text()
@@ -107,6 +109,15 @@ def test_a_run_resumes_after_kills_that_tear_a_line(kind, capsys):
     assert rows_of(run_cases(decider, CASES)) == expected
     assert len(decider.asked) == len(CASES) - 2 * 19
     assert "Resuming: 39 of 72" in capsys.readouterr().err
+    assert not list(journal_folder().iterdir())
+
+
+def test_other_runs_leave_a_stopped_runs_answers_alone():
+    killed(Fake(calls=21, setup=None))
+    run_cases(Fake(setup=None), CASES[:5])
+    run_cases(Fake(max, setup=None), CASES)  # another model, which only its answers give away
+    run_cases(decider := Fake(setup=None), CASES)
+    assert len(decider.asked) == len(CASES) - 20
     assert not list(journal_folder().iterdir())
 
 
@@ -233,9 +244,23 @@ def test_the_report_of_a_decider_that_always_takes_the_first_option(opened):
     assert [len(decider.asked) for decider in opened] == [144, 72]
 
 
-def test_a_misspelt_label_column_is_pointed_out(opened):
-    Path("a.csv").write_text("state,refund,teem,urgency\nHello,no,billing,0\n")
-    assert "No case has a label for: team." in evaluate("a.csv", "--questions", EXAMPLES / "questions.json")
+def test_the_columns_are_told_and_a_question_with_no_labels_is_pointed_out(opened):
+    Path("a.csv").write_text("No,Text,refund,who,urgency\n1,Héllo,no,billing,0\n", encoding="cp1252")
+    arguments = ["eval", "a.csv", "--questions", str(EXAMPLES / "questions.json"), "--encoding=cp1252"]
+    result = CliRunner().invoke(app, [*arguments, "--state-column=text", "--id-column=no"])
+    assert "No case has a label for: team." in result.stdout and opened[0].asked == ["Héllo"]
+    assert "state from 'Text'; id from 'No'; labels from 'refund', 'urgency'" in result.stderr
+
+
+def test_a_report_replaces_only_an_earlier_report(opened):
+    Path("page.html").write_text("<title>My site</title>")
+    with pytest.raises(SettingError, match="holds something else"):
+        evaluate(EXAMPLES / "cases.jsonl", "--html", "page.html")
+    assert not opened and Path("page.html").read_text() == "<title>My site</title>"
+    for name in ("a.jsonl", "b.jsonl"):
+        Path(name).write_text(json.dumps(CASES[0].request.model_dump() | {"gold": {"refund": True}}))
+        evaluate(name, "--html", "report.html")
+        assert f"<title>{name}" in Path("report.html").read_text(encoding="utf-8")
 
 
 def write_receipts(keep_state):

@@ -6,7 +6,7 @@ import pytest
 from scripted import HARM, RISKY, TEAM, Scripted
 from typer.testing import CliRunner
 
-from engine import BusyError, SettingError
+from engine import BusyError, Score, SettingError
 from engine.cli import app
 from engine.harness import Cascade, Gate, Receipts, Recorded, read_decisions
 
@@ -77,8 +77,8 @@ def test_labels_come_from_a_file_as_people_save_it(path, ids, name, text):
         ("a.csv", "id,label\nONE,yes,no", "line 2: more cells"),
         ("a.csv", 'id,label\nONE,"yes', "line 2: .* quotation"),
         ("a.csv", "id,label,Label\nONE,yes,no", "line 1: two columns"),
-        ("a.csv", "ONE,yes", "no header with the columns 'id' and 'label'"),
-        ("a.csv", "id,outcome\nONE,yes", "no header with the columns 'id' and 'label'"),
+        ("a.csv", "ONE,yes", "needs a header with the columns 'id' and 'label'"),
+        ("a.csv", "id,outcome\nONE,yes", "needs a header with the columns 'id' and 'label'"),
         ("a.csv", "id,label\nONE,", "no labels"),
         ("a.txt", "id,label", "line 1: .* named .csv"),
         ("a.jsonl", '{"id": "ONE", "gold": true}', "line 1: .* 'label'"),
@@ -94,7 +94,30 @@ def test_a_bad_row_is_named_and_nothing_is_added(path, ids, name, text, message)
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("arguments", [["id"], ["--question", "q"], ["id", "yes", "--from", "a.csv"]])
+def test_the_file_may_name_its_ids_otherwise_and_the_columns_are_told(path, ids):
+    source = path.with_name("a.csv")
+    source.write_text(f"id,Reçu,Label\n7,{ids[0]},no\n", encoding="cp1252")
+    result = label(path, "--from", source, "--id-column", "reçu", "--encoding", "cp1252")
+    assert "id from 'Reçu'; label from 'Label'." in result.stderr
+    assert labels(path) == {(1, "risky"): "no"}
+
+
+@pytest.mark.parametrize("keep_state", [False, True])
+@pytest.mark.parametrize("levels", [["1", "2", "3", "4", "5"], [f"{n} stars" for n in range(1, 6)]])
+def test_a_level_means_the_same_with_and_without_the_wording(path, keep_state, levels):
+    decider = Recorded(Scripted(stars=[0.2] * 5), Receipts(path, keep_state=keep_state))
+    decider.system_one("s", {"stars": Score(instructions="How good?", criteria=levels)})
+    [decision] = read_decisions(path)
+    with pytest.raises(SettingError, match="3 could be an index or a level's own number"):
+        label(path, decision.id, 3)
+    for given, index in [("level:3", "2"), ("index:3", "3"), ("5", "4"), ("0", "0")]:
+        label(path, decision.id, given)
+        assert labels(path) == {(1, "stars"): index}
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--id-column", "n"], ["id"], ["--question", "q"], ["id", "yes", "--from", "a.csv"]]
+)
 def test_incomplete_or_contradictory_arguments_are_refused(path, ids, arguments):
     with pytest.raises(SettingError, match="give"):
         label(path, *arguments)

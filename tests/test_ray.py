@@ -175,9 +175,8 @@ def test_batch(cluster, tmp_path):
         wait_until(lambda: out.read_bytes().count(b"\n") > 200 or batch.poll() is not None)
         kill_a_worker(cluster)
         log = batch.communicate(timeout=PATIENCE)[1]
-    assert "Resuming: 4 of 900" in log and log.endswith(
-        '897 answered, 3 failed. See the lines with "error".\n'
-    )
+    assert "Resuming: 4 of 900" in log and '897 answered, 3 failed. See the rows with an "error".' in log
+    assert batch.returncode == 3
     assert "A worker failed" in log
     assert summary(out) == [(name, pytest.approx(answer, abs=1e-5)) for name, answer in expected]
     assert [line for line in lines(out) if "error" in line] == errors

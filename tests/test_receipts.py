@@ -1,6 +1,7 @@
 """Writing receipts, from the library and the server, and reading them back."""
 
 import asyncio
+import gzip
 import json
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from engine import BusyError, Engine, SettingError
 from engine.cli import app
 from engine.digest import digest
 from engine.harness import Receipts, Recorded, add_labels, read_decisions
+from engine.harness.labels import tally
 from engine.harness.receipts import is_receipts
 from engine.schema import option_keys, parse_request, wording_hash
 from engine.server import network
@@ -114,6 +116,37 @@ def test_a_line_cut_at_any_byte_costs_no_other_receipt_or_label(path):
         expected = [(first, "yes" if size == len(whole) - 1 else None)] * (size >= whole.index(b"\n"))
         assert [(d.id, d.answers["risky"].label) for d in read_decisions(path)] == [*expected, (last, "no")]
         assert is_receipts(path)
+
+
+def test_joining_a_log_cut_at_any_byte_to_the_next_loses_no_whole_record(path):
+    first = write(Receipts(path), context={"note": "é}", "inner": [{"forkscore_receipt": 1}, 2]})
+    earlier = path.read_bytes()
+    path.unlink()
+    second = write(Receipts(path))
+    add_labels(path, [(second, True)])
+    later, inner_end = path.read_bytes(), earlier.index(b"},2]") + 1
+    for size in set(range(len(earlier))) - {inner_end}:  # there, the inner object is a whole line's end
+        path.write_bytes(earlier[:size] + b"\0" * (size % 2) + later)
+        expected = [(first, None)] * (size == len(earlier) - 1) + [(second, "yes")]
+        assert [(d.id, d.answers["risky"].label) for d in read_decisions(path)] == expected
+        assert tally(path)[None].decisions == len(expected)
+
+
+def test_a_compressed_log_is_named_as_such(path):
+    write(Receipts(path))
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    with pytest.raises(SettingError, match="gzip"):
+        list(read_decisions(path))
+
+
+def test_each_answer_says_whether_it_was_calibrated(path):
+    reply = Scripted(**SCRIPT).system_one(STATE, QUESTIONS).model_dump(mode="json")
+    reply["answers"]["team"]["x_calibrated"] = True
+    wire = {name: question.model_dump() for name, question in QUESTIONS.items()}
+    Receipts(path).write(STATE, wire, reply, decider="d", seconds=0)
+    [decision] = read_decisions(path)
+    assert [answer.calibrated for answer in decision.answers.values()] == [False, True, False]
+    assert not decision.calibrated
 
 
 def test_threads_and_processes_share_a_file_and_the_writer_imports_little(path):

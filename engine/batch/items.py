@@ -1,44 +1,39 @@
 """An input file's rows, good or bad, each with its id."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from engine.errors import RequestError, SettingError
-from engine.evaluation.rows import BadRow, Questions, Row, read_rows
+from engine.datafiles.columns import Questions, Reading
+from engine.datafiles.rows import DEFAULT_READING, Rows, read_rows
+from engine.errors import RequestError
 from engine.schema import Request
 
 
 @dataclass(frozen=True)
 class Item:
+    """A row without its cells, to be sent to another process."""
+
     line: int  # where it starts, from 1; in Parquet, the row's number
     id: Any  # as the row has it, or None
     request: Request | RequestError
 
 
-def read_items(path: Path, questions: Questions | None = None) -> Iterator[Item]:
-    if path.suffix.lower() != ".parquet":
-        return map(_item, read_rows(path, questions))
-    if questions is None:
-        raise SettingError(f"{path} is a table, so it needs a questions file: add --questions FILE")
-    if find_spec("pyarrow") is None:
-        raise SettingError("a Parquet file needs an extra: pip install 'forkscore[parquet]'")
-    from engine.batch.parquet import parquet_items
+@dataclass(frozen=True)
+class Input:
+    path: Path
+    questions: Questions | None = None
+    reading: Reading = DEFAULT_READING
 
-    return parquet_items(path, questions)
+    def rows(self) -> Rows:
+        return read_rows(self.path, self.questions, self.reading)
 
-
-def require_a_request(path: Path, items: Iterator[Item]) -> None:
-    """If every row is bad, the fault is the file's: another format or encoding, or no questions."""
-    first = next(items, None)
-    if first and not any(isinstance(item.request, Request) for item in chain([first], items)):
-        raise SettingError(f"{path} has no usable row. Line {first.line}: {first.request}")
+    def items(self) -> Iterator[Item]:
+        return (Item(row.line, row.id, row.request) for row in self.rows())
 
 
-def _item(row: Row | BadRow) -> Item:
-    if isinstance(row, Row):
-        return Item(row.line, row.fields.get("id"), row.request)
-    return Item(row.line, row.id, RequestError(row.reason))
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

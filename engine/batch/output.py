@@ -1,38 +1,26 @@
-"""The file of replies, and beside it the record of what they answer."""
+"""The file of replies. Each line names its row, so a run asks exactly the rows that have no answer yet."""
 
-import json
 import os
 import sys
+import zlib
+from array import array
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress, count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from pydantic import BaseModel
-
-from engine.batch.items import Item
-from engine.batch.replies import Line, Origin, changes, opening, origin_in
+from engine.batch.record import VERSION, Record, Sources, read_record, record_path, write_record
+from engine.batch.replies import OPENING, Line, Origin, changes, encode_id, encode_line, origin_in
+from engine.datafiles import log
+from engine.datafiles.output import write_output
+from engine.datafiles.rows import Row
 from engine.errors import SettingError
+from engine.schema import Request
 
-VERSION = 1
-RECORD_SUFFIX = ".run"
-
-_MAX_RECORD_BYTES = 2**16
-_ADVICE = "Choose another --out, or delete the file to start again"
-
-
-class Sources(BaseModel):
-    """Digests."""
-
-    input: str
-    questions: str | None
-
-
-class _Record(BaseModel):
-    forkscore_batch: int = VERSION
-    sources: Sources
-    origin: Origin
+_MISSING = -1
 
 
 @dataclass
@@ -45,112 +33,184 @@ class Tally:
         self.errors += failed
 
 
+class RowIndex:
+    """What a line of replies is checked against, in a few bytes for each row of the input."""
+
+    def __init__(self) -> None:
+        self.lines, self.usable, self._ids = array("q"), bytearray(), array("I")
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def add(self, row: Row) -> None:
+        self.lines.append(row.line)
+        self.usable.append(isinstance(row.request, Request))
+        self._ids.append(_checksum(row.id))
+
+    def position(self, line: int) -> int:
+        """Raises LookupError if no row starts on that line."""
+        if self.lines[at := bisect_left(self.lines, line)] != line:
+            raise LookupError(line)
+        return at
+
+    def has_id(self, at: int, identity: object) -> bool:
+        return self._ids[at] == _checksum(identity)
+
+
 class Output:
-    """Call `recall`, `begin`, then `add`. Nothing is changed before `begin` has made the last check."""
+    """Call `recall`, `begin`, `add`, then `finish`. Nothing changes until `begin` has made its check."""
 
-    def __init__(self, path: Path, file: BinaryIO, sources: Sources) -> None:
-        self.tally = Tally()
-        self._path, self._file, self._sources = path, file, sources
-        self._record_path = Path(f"{path.resolve()}{RECORD_SUFFIX}")
-        self._whole_bytes = 0
-        record = _read_record(self._record_path)
+    def __init__(self, path: Path, rows: RowIndex) -> None:
+        self.path, self.tally = path, Tally()
+        self._rows, self._starts = rows, array("q", [_MISSING]) * len(rows)  # of each row's line, in bytes
+        self._file = self._locked()
+        self._record: Record | None = None
         self._origin: Origin | None = None  # of the lines already there
-        if file.seek(0, os.SEEK_END):
-            if record is None:
-                raise SettingError(
-                    f"{path} exists, and no {self._record_path.name} shows that batch wrote it. {_ADVICE}"
-                )
-            for name, noun in ("input", "input"), ("questions", "questions file"):
-                if getattr(record.sources, name) != getattr(sources, name):
-                    raise SettingError(f"{path} was begun with a different {noun}. {_ADVICE}")
-            self._origin = record.origin
+        self._is_tidy = self._in_order = True
+        self._last = _MISSING  # the row of the file's last line
 
-    def recall(self, items: Iterator[Item]) -> int:
-        """Match the lines already there with their rows. Returns how many rows the input has."""
-        self._file.seek(0)
-        for text in self._file:
-            item = next(items, None)
-            if item and not text.endswith(b"\n") and _is_torn(text, item):
-                return self.tally.rows + 1 + sum(1 for _ in items)
-            if item is None or (failed := self._failed(text, item)) is None:
-                raise SettingError(
-                    f"{self._path}, line {self.tally.rows + 1}: this is not what batch wrote there. {_ADVICE}"
-                )
-            self.tally.add(failed)
-            self._whole_bytes += len(text)
-        return self.tally.rows + sum(1 for _ in items)
+    def recall(self, sources: Sources) -> bytes:
+        """Match the lines already there with their rows. Returns, for each row, whether to ask it."""
+        record, self._sources = read_record(record_path(self.path)), sources
+        self._record = record
+        if self._file.seek(0, os.SEEK_END):
+            if record is None:
+                raise self._refusal(f"exists, and no {record_path(self.path).name} shows that batch wrote it")
+            nouns = {
+                "input": "input",
+                "questions": "questions file",
+                "reading": "--state-column or --encoding",
+            }
+            for name, noun in nouns.items():
+                if getattr(record.sources, name) != getattr(sources, name):
+                    raise self._refusal(f"was begun with a different {noun}")
+            self._origin = record.origin
+            self._match_lines(record.forkscore_batch)
+        waiting = bytes(start == _MISSING for start in self._starts)
+        self._waiting = compress(count(), waiting)
+        return waiting
 
     def begin(self, origin: Origin) -> None:
-        if self._origin is None:
-            with self._record_path.open("w", encoding="utf-8") as file:
-                file.write(_Record(sources=self._sources, origin=origin).model_dump_json() + "\n")
-                file.flush()
-                os.fsync(file.fileno())  # lines with no record could not be resumed
-        elif changed := changes(self._origin, origin):
-            raise SettingError(f"{self._path} was begun with a different {changed}. {_ADVICE}")
-        if self._file.seek(0, os.SEEK_END) > self._whole_bytes:
-            self._file.truncate(self._whole_bytes)
+        if self._origin is not None and (changed := changes(self._origin, origin)):
+            raise self._refusal(f"was begun with a different {changed}")
+        if not self._is_tidy:
+            self._rewrite()
+        self._save(Record(sources=self._sources, origin=self._origin or origin, tables=self.tables))
 
     def add(self, line: Line) -> None:
-        self._file.write(line.text)
-        self._file.flush()
-        self.tally.add(line.failed)
+        """The reply to the next row that was still to ask."""
+        self._place(next(self._waiting), log.append(self._file, line.text), line.failed)
 
-    def _failed(self, text: bytes, item: Item) -> bool | None:
-        """Whether the line is an error. None if this run cannot have written it for this item."""
-        if not (text.startswith(opening(item)) and text.endswith(b"\n")):
-            return None
+    def finish(self) -> None:
+        if not self._in_order:  # retried rows were added at the end
+            self._rewrite()
+        os.fsync(self._file.fileno())
+
+    def replies(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """With each row's position, in the order of the rows."""
+        for at, start in enumerate(self._starts):
+            if start != _MISSING:
+                self._file.seek(start)
+                yield at, next(log.read(self._file, OPENING)).fields
+
+    @property
+    def tables(self) -> list[str]:
+        return self._record.tables if self._record else []
+
+    def note_tables(self, tables: list[str]) -> None:
+        assert self._record is not None
+        self._save(self._record.model_copy(update={"tables": tables}))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _match_lines(self, version: int) -> None:
+        seen, kept_bytes = bytearray(len(self._rows)), 0
+        by_position = shifted = False
+        self._file.seek(0)
+        for position, entry in enumerate(log.read(self._file, OPENING)):
+            fields = entry.fields
+            try:
+                is_named = version == VERSION or "line" in fields
+                at = self._rows.position(fields["line"]) if is_named else position
+                # Lines of version 1 can be trusted only while none has been removed or moved.
+                by_position, shifted = by_position or not is_named, shifted or at != position
+                is_own = not (seen[at] or (by_position and shifted)) and self._answers(fields, at)
+            except (LookupError, TypeError):
+                is_own = False
+            if not is_own:
+                raise self._refusal(
+                    f"holds on line {entry.line} something that is not what batch wrote there"
+                )
+            seen[at] = True
+            if not ("error" in fields and self._rows.usable[at]):  # a malformed row would fail the same way
+                self._place(at, entry.start, "error" in fields)
+                kept_bytes += entry.size + 1
+        self._is_tidy = version == VERSION and kept_bytes == self._file.seek(0, os.SEEK_END)
+
+    def _answers(self, fields: dict[str, Any], at: int) -> bool:
+        """Whether this run can have written these fields for that row."""
+        if not self._rows.has_id(at, fields["id"]):
+            return False
+        return "error" in fields or (
+            bool(self._rows.usable[at]) and not changes(self._origin or {}, origin_in(fields))
+        )
+
+    def _place(self, at: int, start: int, failed: bool) -> None:
+        self._in_order, self._last = self._in_order and at > self._last, at
+        self._starts[at] = start
+        self.tally.add(failed)
+
+    def _rewrite(self) -> None:
+        """Keep only the lines that count, in the order of the rows."""
+        starts, self._last = self._starts[:], _MISSING
+
+        def lines() -> Iterator[bytes]:
+            size = 0
+            for at, fields in self.replies():
+                yield (text := encode_line(fields.pop("id"), self._rows.lines[at], fields))
+                starts[at], size, self._last = size, size + len(text), at
+            if sys.platform == "win32":  # there, an open file cannot be replaced
+                self._file.close()
+
+        write_output(self.path, lines(), replaces=lambda _: True)  # `recall` has checked every line
+        replaced, self._file = self._file, self._locked()
+        replaced.close()
+        self._starts, self._in_order = starts, True
+
+    def _save(self, record: Record) -> None:
+        if record != self._record:
+            write_record(record_path(self.path), record)
+            self._record = record
+
+    def _locked(self) -> BinaryIO:
+        file = self.path.open("a+b")
         try:
-            fields = json.loads(text)
-            if "error" in fields:
-                return True if fields["line"] == item.line else None
-            return None if changes(self._origin or {}, origin_in(fields)) else False
-        except (ValueError, LookupError, TypeError, RecursionError):
-            return None
+            log.lock(file)
+            if os.path.samestat(os.fstat(file.fileno()), self.path.stat()):  # else a run has just replaced it
+                return file
+        except (BlockingIOError, PermissionError):
+            pass
+        file.close()
+        raise SettingError(f"another run is writing to {self.path}")
+
+    def _refusal(self, reason: str) -> SettingError:
+        return SettingError(f"{self.path} {reason}. Choose another --out, or delete that file to start again")
 
 
 @contextmanager
-def open_output(path: Path, sources: Sources) -> Iterator[Output]:
-    if path.exists() and not path.is_file():
-        raise SettingError(f"{path} is not a regular file, and a run needs one to resume from")
-    with path.open("a+b") as file:
-        try:
-            _lock(file)
-        except (BlockingIOError, PermissionError):
-            raise SettingError(f"another run is writing to {path}") from None
-        yield Output(path, file, sources)
-        os.fsync(file.fileno())
-
-
-def _lock(file: BinaryIO) -> None:
-    """Until the file is closed, or the process ends in any way."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        file.seek(0)
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def _is_torn(text: bytes, item: Item) -> bool:
-    text = text.rstrip(b"\0")  # a power cut can leave zeros
-    starts = (opening(item) + key for key in (b'"model":', b'"error":'))
-    return any(start.startswith(text[: len(start)]) for start in starts)
-
-
-def _read_record(path: Path) -> _Record | None:
-    if not path.exists() or not path.stat().st_size:
-        return None
-    with path.open("rb") as file:
-        data = file.read(_MAX_RECORD_BYTES)
+def open_output(path: Path, rows: RowIndex) -> Iterator[Output]:
+    is_new = not path.exists()
+    output = Output(path, rows)
     try:
-        if (version := json.loads(data)["forkscore_batch"]) == VERSION:
-            return _Record.model_validate_json(data)
-    except (ValueError, LookupError, TypeError, RecursionError):
-        raise SettingError(f"{path} is in the way of this run's record. Choose another --out") from None
-    raise SettingError(
-        f"{path}: the format is version {version!r}, and this forkscore reads version {VERSION}; upgrade it"
-    )
+        yield output
+    except BaseException:
+        output.close()
+        if is_new and not output.tally.rows:
+            path.resolve().unlink(missing_ok=True)
+        raise
+    output.close()
+
+
+def _checksum(identity: object) -> int:
+    return zlib.crc32(encode_id(identity).encode())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from engine.batch.items import Item
 from engine.batch.outcomes import outcomes, probe
+from engine.datafiles.log import encode
 from engine.errors import EngineError
 from engine.harness.decider import Decider
 from engine.server.errors import error_response
@@ -14,7 +15,7 @@ from engine.server.errors import error_response
 # What decides the answers, apart from the requests. Each key is a name for users.
 Origin = dict[str, Any]
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=str).encode
+OPENING = b'{"id":'  # how every line begins
 
 
 class Line(NamedTuple):
@@ -60,18 +61,21 @@ def reply_lines(
         for item, outcome in stream:
             if isinstance(outcome, EngineError):
                 detail = json.loads(bytes(error_response(outcome).body))["detail"]
-                fields = {"error": detail, "line": item.line}
+                fields = {"error": detail}
             else:
                 fields = outcome.model_dump(mode="json")
                 if changed := changes(origin, origin_in(fields)):
                     raise EngineError(f"{decider.name} now answers with a different {changed}")
-            yield Line(opening(item) + _encode(fields)[1:].encode() + b"\n", "error" in fields)
+            yield Line(encode_line(item.id, item.line, fields), "error" in fields)
 
 
-def opening(item: Item) -> bytes:
-    """How the item's line begins."""
+def encode_line(identity: object, line: int, fields: Mapping[str, Any]) -> bytes:
+    rest = encode({"line": line, **fields})[1:]
+    return OPENING + f"{encode_id(identity)},{rest}\n".encode()
+
+
+def encode_id(identity: object) -> str:
     try:
-        identity = _encode(item.id)
+        return encode(identity)
     except (ValueError, RecursionError):  # JSON has no NaN
-        identity = "null"
-    return f'{{"id":{identity},'.encode()
+        return "null"

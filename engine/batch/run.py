@@ -1,36 +1,29 @@
 """One run, from a file of rows to a file of replies."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import compress
 from pathlib import Path
 
-from engine.batch.items import Item, read_items, require_a_request
-from engine.batch.output import Sources, Tally, open_output
+from engine.batch.items import Input, Item, sha256_of
+from engine.batch.output import Output, RowIndex, Tally, open_output
+from engine.batch.record import record_path, sources_of
 from engine.batch.replies import Line, Origin, origin_of, reply_lines
-from engine.digest import digest
+from engine.batch.table import AnswerTable, replies_path
+from engine.datafiles.output import Inputs, check_output
+from engine.datafiles.progress import with_progress
+from engine.datafiles.rows import Rows as FileRows
 from engine.errors import EngineError, SettingError
-from engine.evaluation.progress import with_progress
-from engine.evaluation.rows import Questions
 from engine.harness.decider import Decider
-from engine.schema import wording_hash
 
 Rows = Callable[[], Iterator[Item]]  # reads those still to answer; it can be sent to another process
 Replier = Callable[[Rows], AbstractContextManager[tuple[Origin, Iterator[Line]]]]
 
 
-def run_batch(
-    source: Path,
-    out: Path,
-    questions: Questions | None,
-    opened: Callable[[], AbstractContextManager[Decider]],
-    concurrency: int,
-) -> Tally:
-    """`run_with` one decider."""
-
+def one_decider(opened: Callable[[], AbstractContextManager[Decider]], concurrency: int) -> Replier:
     @contextmanager
     def replier(rows: Rows) -> Iterator[tuple[Origin, Iterator[Line]]]:
         with opened() as decider:
@@ -38,41 +31,73 @@ def run_batch(
             with closing(reply_lines(decider, rows(), origin, concurrency)) as lines:
                 yield origin, lines
 
-    return run_with(source, out, questions, replier)
+    return replier
 
 
-def run_with(source: Path, out: Path, questions: Questions | None, replier: Replier) -> Tally:
-    """Counts all of `out`, with earlier runs' lines. The files are checked before `replier` is opened."""
-    if source.exists() and not source.is_file():
-        raise SettingError(f"{source} is not a regular file, and a run reads its input more than once")
-    wordings = questions and digest({name: wording_hash(question) for name, question in questions.items()})
-    sources = Sources(input=_sha256(source), questions=wordings or None)
-    require_a_request(source, read_items(source, questions))
-    with open_output(out, sources) as output:
-        total, tally = output.recall(read_items(source, questions)), output.tally
-        done = tally.rows
-        with replier(partial(_rows, source.absolute(), questions, done, total)) as (origin, lines):
-            output.begin(origin)
-            if done:
-                print(f"Resuming: {done:,} of {total:,} rows are done.", file=sys.stderr)
-            try:
-                for line in with_progress(lines, done, total):
-                    output.add(line)
-                if tally.rows < total:
-                    raise EngineError("the replies ended early")
-            except EngineError as error:
-                raise EngineError(
-                    f"{error}\nStopped after {tally.rows:,} of {total:,} rows. The same command resumes."
-                ) from error
-    if _sha256(source) != sources.input:
-        raise SettingError(f"{source} changed during the run, so {out} may not match it")
-    return tally
+def run_batch(
+    source: Input,
+    out: Path,
+    replier: Replier,
+    *,
+    inputs: Inputs = (),
+    tell: Callable[[str], None] | None = None,
+) -> Tally:
+    """Counts all of `out`, with earlier runs' lines. The files are checked before `replier` is opened.
+
+    inputs: other files that the command reads, which no output may replace.
+    tell: is given a sentence that says which columns are used.
+    """
+    if source.path.exists() and not source.path.is_file():
+        raise SettingError(f"{source.path} is not a regular file, and a run reads its input more than once")
+    replies, inputs = replies_path(out), [source.path, *inputs]
+    for path in replies, record_path(replies):  # what they hold is checked under the lock
+        check_output(path, replaces=lambda _: True, inputs=inputs)
+    sources, rows = sources_of(source), source.rows()
+    if tell and rows.description:
+        tell(rows.description)
+    table = None if replies == out else AnswerTable(out, rows.columns, inputs)
+    with open_output(replies, _index(source.path, rows, table)) as output:
+        waiting = output.recall(sources)
+        if table:
+            table.check(output)
+        _answer(source, waiting, replier, output)
+        if sha256_of(source.path) != sources.input:
+            raise SettingError(f"{source.path} changed during the run, so {replies} may not match it")
+        output.finish()
+        if table:
+            table.write(source, output)
+    return output.tally
 
 
-def _rows(source: Path, questions: Questions | None, start: int, stop: int) -> Iterator[Item]:
-    return islice(read_items(source, questions), start, stop)
+def _index(path: Path, rows: FileRows, table: AnswerTable | None) -> RowIndex:
+    """Reads the whole file, so that one which has to be refused costs no answers."""
+    index, first = RowIndex(), None
+    for row in rows:
+        first = first or row
+        index.add(row)
+        if table:
+            table.add(row)
+    if first and not any(index.usable):
+        raise SettingError(f"{path} has no usable row. Line {first.line}: {first.request}")
+    return index
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _answer(source: Input, waiting: bytes, replier: Replier, output: Output) -> None:
+    tally, total = output.tally, len(waiting)
+    with replier(partial(_items, replace(source, path=source.path.absolute()), waiting)) as (origin, lines):
+        output.begin(origin)
+        if tally.rows:
+            print(f"Resuming: {tally.rows:,} of {total:,} rows are done.", file=sys.stderr)
+        try:
+            for line in with_progress(lines, tally.rows, total):
+                output.add(line)
+            if tally.rows < total:
+                raise EngineError("the replies ended early")
+        except EngineError as error:
+            raise EngineError(
+                f"{error}\nStopped after {tally.rows:,} of {total:,} rows. The same command resumes."
+            ) from error
+
+
+def _items(source: Input, waiting: bytes) -> Iterator[Item]:
+    return compress(source.items(), waiting)

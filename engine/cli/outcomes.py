@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.cli.casefile import tell
 from engine.datafiles.jsonlines import read_objects
-from engine.datafiles.table import Expected, Record, cell_text, column_key, is_table, read_table, take_column
+from engine.datafiles.table import Expected, Record, cell_text, column_key, is_table, read_table
 from engine.datafiles.text import BadRow
 from engine.errors import SettingError
 from engine.harness.labels import Outcome
@@ -34,11 +34,10 @@ def _table(path: Path, id_column: str | None, encoding: str | None) -> Iterator[
     known = set(map(column_key, roles.values()))
     named = [id_column, "label"] if id_column else []
     table = read_table(path, encoding, Expected(named, lambda cell: int(column_key(cell) in known), _ADVICE))
-    free = dict(enumerate(table.header))
-    try:
-        found = {role: at for role, name in roles.items() if (at := take_column(free, name)) is not None}
-    except SettingError as error:
-        raise SettingError(f"{table.where}: {error}") from None
+    keys = list(map(column_key, table.header))
+    if repeated := [name for name in roles.values() if keys.count(column_key(name)) > 1]:
+        raise SettingError(f"{table.where}: two columns are named {repeated[0]!r}")
+    found = {role: keys.index(key) for role, name in roles.items() if (key := column_key(name)) in keys}
     if not {"id", "label"} <= found.keys():
         raise SettingError(f"{table.where}: a column is missing. {_ADVICE}")
     tell(f"{table.where}: {'; '.join(f'{role} from {table.header[at]!r}' for role, at in found.items())}.")

@@ -34,7 +34,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions in a row. Other columns are never joined to the state, where they could give away the answer."""
+    """Positions in a row. Other columns never reach the model: they could give away the answer."""
 
     header: list[str]
     state: int | dict[str, int]

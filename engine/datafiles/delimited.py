@@ -50,13 +50,25 @@ def _find_header(path: Path, lines: list[str], expected: Expected) -> _Split:
     def weight(split: _Split) -> int:
         return sum(map(expected.weight, set(split.cells)))
 
+    def rivals(header: _Split) -> list[_Split]:
+        """Lines above it that are too wide for a title, at its separator or at their own."""
+        widths = {split.separator: len(split.cells) for split in splits if split.at == header.at}
+        return [
+            split
+            for split in splits
+            if split.at < header.at
+            and (len(split.cells) >= len(header.cells) or 1 < len(split.cells) == widths.get(split.separator))
+        ]
+
     named = set(map(column_key, expected.named))
     if named and (matches := [split for split in splits if named <= set(map(column_key, split.cells))]):
-        first = next((split for split in matches if len(split.cells) > 1), matches[0])
-        return max((split for split in matches if split.at == first.at), key=lambda split: len(split.cells))
+        first = max(matches, key=lambda split: (-split.at, len(split.cells)))
+        could_be_title = len(first.cells) == 1 and any(len(split.cells) > 1 for split in matches)
+        if not could_be_title and not any(map(weight, rivals(first))):
+            return first
     best = max(splits, key=weight)
-    above = [split for split in splits if split.at < best.at and len(split.cells) >= len(best.cells)]
-    is_first = all(len(set(lines[at].strip()) - set(separators + ' "')) == 0 for at in range(best.at))
+    above = rivals(best)
+    is_first = not "".join(lines[: best.at]).strip(_SEPARATORS + ' "\n')
     if weight(best) and (is_first or (weight(best) > 1 and not above)):
         return best
     widest = max(above or splits, key=lambda split: (len(split.cells) > 1, -split.at, len(split.cells)))
@@ -99,8 +111,8 @@ def _rows(path: Path, lines: Iterator[str], separator: str, line: int) -> Iterat
                 raise BadRow(
                     path,
                     line,
-                    f"quotation marks join this line and line {line + len(spanned) - 1} into one row, but each "
-                    "line could be a row of its own; save the table with commas, whose quoting leaves no doubt",
+                    f"quotation marks join this line and line {line + len(spanned) - 1} into one row, "
+                    "but each line could be a row of its own; save the table as CSV with commas",
                 )
             yield line, _trimmed(cells)
             width = width or len(cells)
@@ -114,7 +126,9 @@ def _rows(path: Path, lines: Iterator[str], separator: str, line: int) -> Iterat
 
 
 def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
-    return all(min(2, width) <= line.count(separator) + 1 <= width for line in lines if line.strip())
+    counts = [line.count(separator) + 1 for line in lines if line.strip()]
+    quotes_a_separator = sum(counts) - len(counts) >= width
+    return (quotes_a_separator or width == 1) and all(min(2, width) <= count <= width for count in counts)
 
 
 def _records(

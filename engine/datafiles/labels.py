@@ -80,7 +80,8 @@ def _with_number(question: Score, number: float) -> int | None:
     return numbers.index(int(number)) if numbers.count(number) == 1 else None  # type: ignore[arg-type]
 
 
-def _names(question: Question) -> list[str]:
+def option_names(question: Question) -> list[str]:
+    """As `option_keys`, but a score's levels by their text."""
     if question.type == "score":
         return [level if isinstance(level, str) else json.dumps(level) for level in question.criteria]
     return option_keys(question)
@@ -90,7 +91,7 @@ def _named(question: Question, text: str) -> int | None:
     wanted = folded(text)
     if question.type == "noul":
         return _SIDES.get(wanted)
-    names = _names(question)
+    names = option_names(question)
     if text in names:
         return names.index(text)
     if question.type == "score" and (found := _EXPLICIT_LEVEL.fullmatch(wanted)):
@@ -102,7 +103,7 @@ def _named(question: Question, text: str) -> int | None:
 
 
 def _unknown(question: Question, value: object) -> SettingError:
-    names = _names(question)
+    names = option_names(question)
     allowed = listed(names)
     if question.type == "score" and not own_numbers(question.criteria):
         allowed += f", or a level from 0 to {len(names) - 1}"

@@ -1,4 +1,4 @@
-"""Scores whose levels have numbers of their own, such as "1" to "5". Receipts use this, so it imports little."""
+"""Scores whose levels have numbers of their own, such as "1" to "5". The hook imports this."""
 
 import re
 from collections.abc import Sequence

@@ -25,7 +25,7 @@ class Entry(NamedTuple):
 
 def open_private(path: str | os.PathLike[str]) -> BinaryIO:
     """For `append`. A new file is for its owner only."""
-    return open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: PTH123
+    return open(path, "a+b", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def append(file: BinaryIO, lines: bytes) -> int:
@@ -78,7 +78,7 @@ def _whole_records(line: bytes, opening: bytes) -> Iterator[tuple[int, int]]:
 
 
 def lock(file: BinaryIO) -> None:
-    """Until the file is closed, or the process ends. Raises BlockingIOError or PermissionError if it is held."""
+    """Until the file is closed. Raises BlockingIOError or PermissionError if it is held."""
     if sys.platform == "win32":
         import msvcrt
 
