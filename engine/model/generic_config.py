@@ -16,6 +16,7 @@ from transformers import (
 
 from engine.errors import ModelError
 from engine.model.config import context, ropes
+from engine.model.refusals import bidirectional_signs
 
 _SPARSE_NAMES = ("index_topk", "indexer_budget")
 
@@ -71,13 +72,11 @@ def steady_length(config: Any) -> int:
 
 
 def _not_causal(config: Any) -> str | None:
-    text = config.get_text_config()
     if config.is_encoder_decoder:
         return "is an encoder-decoder model"
     # BERT and its kin also have a causal class, which loads their weights without complaint.
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return "is an encoder-only model"
-    both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
-    if both_ways or getattr(text, "is_causal", True) is False:
-        return "is set to bidirectional attention"
+    if sign := next(bidirectional_signs(config.get_text_config().to_dict()), None):
+        return f"is set to bidirectional attention ({sign})"
     return None if auto_class(config) else "has no language-model head"

@@ -3,39 +3,46 @@
 Each is known by its small files and the names of the others, so nothing large is downloaded first.
 """
 
-import logging
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from engine.errors import ModelError
 from engine.model.hub import Repo
-
-log = logging.getLogger("engine")
 
 _HEAD_FILES = (
     "head.safetensors",
     "head.pt",
     "head.bin",
     "readout.safetensors",
+    "readout.json",
     "joint_head.safetensors",
     "joint_head_config.json",
     "judge_config.json",
     "strands_decider_config.json",
 )
 _JOINT_FILES = ("joint_config.json", "joint_head_config.json")
+_PROMPT_FILES = ("serve_config.json", "decider_config.json")  # prompts for other runtimes
 _LANGUAGE_MODEL = re.compile("CausalLM|ConditionalGeneration|LMHead")
 _TASK_HEAD = re.compile(r"For[A-Z]")
-_BOTH_WAYS = re.compile("non.?causal|bidirectional", re.IGNORECASE)
+_ABOUT_ATTENTION = re.compile("attention|attn|mask")
+_BOTH_WAYS = re.compile("non.?causal|bidir|two.?way", re.IGNORECASE)
 
 
-def refuse_unreadable(repo: Repo, adapter_settings: dict[str, Any], *, has_prompt: bool) -> None:
-    """has_prompt: whether it comes with a prompt in transformers' convention."""
+def refuse_unreadable(
+    repo: Repo, adapter_settings: dict[str, Any], *, has_prompt: bool, has_template: bool = False
+) -> None:
+    """has_prompt: whether it comes with a prompt in transformers' convention.
+
+    has_template: whether the user gave a prompt, which then takes the place of the checkpoint's.
+    """
     config, readout = repo.read_json("config.json"), repo.read_json("decision_config.json")
-    levels = [config, config.get("text_config"), readout, repo.read_json("decision.json")]
+    others = map(repo.read_json, ("decision.json", "readout.json", *_PROMPT_FILES))
+    levels = [config, readout, adapter_settings, *others]
     signs = {
         "needs its own head": _head(repo, config, readout, adapter_settings, has_prompt),
-        "needs bidirectional attention": _both_ways([level for level in levels if isinstance(level, dict)]),
+        "needs bidirectional attention": (sign for level in levels for sign in bidirectional_signs(level)),
         "puts all questions in one prompt": filter(repo.has, _JOINT_FILES),
     }
     if reasons := [f"{fault} ({sign})" for fault, found in signs.items() if (sign := next(found, None))]:
@@ -43,9 +50,10 @@ def refuse_unreadable(repo: Repo, adapter_settings: dict[str, Any], *, has_promp
             f"{repo.name} {' and '.join(reasons)}. This engine reads a causal language model's next token, "
             "one question at a time, so it would not give that checkpoint's answers."
         )
-    if repo.has("decider_config.json") and not has_prompt:
-        log.warning(
-            "%s was tuned on a prompt that it has no template for. Give one with --template.", repo.name
+    if not (has_prompt or has_template) and (name := next(filter(repo.has, _PROMPT_FILES), None)):
+        raise ModelError(
+            f"{repo.name} was tuned on a prompt of its own ({name}), which this engine cannot read. "
+            "Write that prompt as a template, and give it with --template (in Python, template=)."
         )
 
 
@@ -68,11 +76,16 @@ def _head(
         yield f"the adapter's task_type is {adapter['task_type']}"
 
 
-def _both_ways(levels: list[dict[str, Any]]) -> Iterator[str]:
-    for level in levels:
-        if level.get("is_causal") is False:
-            yield "is_causal is false"
-        if level.get("use_bidirectional_attention") in (True, "all"):
-            yield "use_bidirectional_attention is set"
-        if _BOTH_WAYS.search(mode := str(level.get("attention_mode"))):
-            yield f"attention_mode is {mode}"
+def bidirectional_signs(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """The settings, at any depth, that let a token of text attend to later ones."""
+    for key, value in settings.items():
+        path = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            if not str(key).endswith("_config") or key == "text_config":  # an image's tower is never causal
+                yield from bidirectional_signs(value, f"{path}.")
+        elif (
+            (key == "is_causal" and value is False)
+            or (_BOTH_WAYS.search(path) and value in (True, "all"))
+            or (_ABOUT_ATTENTION.search(path) and _BOTH_WAYS.search(str(value)))
+        ):
+            yield f"{path} is {json.dumps(value)}"
