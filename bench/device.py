@@ -1,4 +1,4 @@
-"""Check this machine's device, offline: parity with transformers, speed, and a profile by kernel."""
+"""Check this machine's device, offline: parity with transformers, the fast path, speed, a profile."""
 
 import argparse
 import json
@@ -6,15 +6,19 @@ import platform
 import random
 import sys
 import time
+import traceback
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
 from bench import peers
 from bench.compare import OURS, back_to_back, contenders, describe, load_pair, race
+from bench.fastpath import path_taken, profiled
 from bench.floor import Floor
 from bench.load import throughput
 from bench.workloads import WORKLOADS, Workload
@@ -24,17 +28,20 @@ from engine.runtime.settings import Settings, lacks
 
 TOLERANCE = 1e-3
 MOE = "Qwen3.6-35B-A3B"
-PARITY_SHAPES = ("SmolLM2-360M", "Qwen3-0.6B", "Qwen3.5-4B", MOE)  # head sizes 64, 128 and 256
+# Head sizes 64, 128 and 256. The fourth layer of SmolLM3 has no rope.
+PARITY_SHAPES = ("SmolLM2-360M", "SmolLM3-3B", "Qwen3-0.6B", "Qwen3.5-4B", MOE)
+FORMS = ("fp8", "int8", "nf4")  # timed on CUDA
 SUFFIXES = (1, 2, 63, 64, 65, 130)
 
 
-def parity(shape: str, device: torch.device) -> dict[str, Any]:
+def parity(shape: str, device: torch.device, **changes: Any) -> dict[str, Any]:
     """The first four layers of a real shape, against transformers on whole prompts."""
     on_gpu, rng = device.type == "cuda", random.Random(0)
     cut: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 4096} | (
         {} if on_gpu else {"intermediate_size": 512}
     )
     cut |= {"num_experts": 32} if shape == MOE else {}
+    cut |= changes
     engine, model = load_pair(shape, str(device), "float32", **cut)
     with engine:
         states = (1, 70, 5000) if on_gpu else (1, 70)
@@ -43,15 +50,16 @@ def parity(shape: str, device: torch.device) -> dict[str, Any]:
         error = max(
             (peers.forkscore(engine, *r) - peers.per_question(model, *r)).abs().max() for r in requests
         )
-    result: dict[str, Any] = {
-        "kernels": engine.kernels,
-        "fp32_logit_error": float(error),
-        "passed": bool(error < TOLERANCE),
-    }
+        result: dict[str, Any] = {"path": path_taken(engine), "fp32_logit_error": float(error)}
+    faults = list(result["path"]["faults"])
+    if not error < TOLERANCE:
+        faults.append(f"fp32 logits are {error:.2g} from transformers'")
     if Settings.resolve(str(device), "auto").dtype == torch.bfloat16:
         result |= drift(shape, device, Workload(300, (20,) * (256 if on_gpu else 24)), **cut)
-        result["passed"] &= result["bf16_drift"] <= result["transformers_bf16_drift"]
-    return result
+        faults += [f"in bf16, {fault}" for fault in result["bf16_path"]["faults"]]
+        if not result["bf16_drift"] <= result["transformers_bf16_drift"]:
+            faults.append("bf16 drifts further from fp32 than transformers does")
+    return result | {"faults": faults}
 
 
 def drift(shape: str, device: torch.device, workload: Workload, **changes: Any) -> dict[str, Any]:
@@ -60,8 +68,9 @@ def drift(shape: str, device: torch.device, workload: Workload, **changes: Any) 
     with engine:
         request = workload.draw(random.Random(0), engine.vocab)
         ours, theirs = peers.forkscore(engine, *request), peers.forked(model, *request)
+        path = path_taken(engine)
     exact = peers.forked(model.float(), *request).softmax(-1)
-    return {
+    return {"bf16_path": path} | {
         name: float((logits.softmax(-1) - exact).abs().amax(-1).mean())
         for name, logits in (("bf16_drift", ours), ("transformers_bf16_drift", theirs))
     }
@@ -70,7 +79,7 @@ def drift(shape: str, device: torch.device, workload: Workload, **changes: Any) 
 def speed(shape: str, device: torch.device, rounds: dict[str, int], **options: Any) -> dict[str, Any]:
     engine, model = load_pair(shape, str(device), "auto", **options)
     floor = Floor.measure(model)
-    result: dict[str, Any] = {"kernels": engine.kernels, "dtype": str(engine.dtype), "floor": vars(floor)}
+    result: dict[str, Any] = {"dtype": str(engine.dtype), "floor": vars(floor)}
     with engine:
         for name, count in rounds.items():
             workload = WORKLOADS[name]
@@ -85,9 +94,17 @@ def speed(shape: str, device: torch.device, rounds: dict[str, int], **options: A
         if device.type == "cuda":
             result["64 clients"] = throughput(engine, WORKLOADS["short"], clients=64, requests=1500)
             print(shape, "64 clients:", result["64 clients"], flush=True)
+        result["path"] = path_taken(engine)
         for name in rounds:  # last, because the profiler slows every later launch
             result[name]["profile"] = kernel_times(engine, WORKLOADS[name])
-    return result
+    return result | {"faults": result["path"]["faults"]}
+
+
+def unavailable(device: torch.device, form: str) -> str | None:
+    """Why that quantised form cannot be timed here."""
+    if form == "nf4" and not find_spec("bitsandbytes"):
+        return "bitsandbytes is not installed"
+    return lacks(device, form)
 
 
 def races(device: torch.device) -> list[tuple[str, dict[str, int], dict[str, Any]]]:
@@ -99,7 +116,7 @@ def races(device: torch.device) -> list[tuple[str, dict[str, int], dict[str, Any
     if device.type == "mps":
         return [("Qwen3.5-4B" if free > 20 << 30 else "Qwen3.5-0.8B", {"laptop": 5}, {})]
     shape = "Qwen3.5-0.8B" if (is_small := free < 60 << 30) else "Qwen3.5-4B"
-    forms = [form for form in ("fp8", "int8", "nf4") if not lacks(device, form)]
+    forms = [form for form in FORMS if not unavailable(device, form)]
     quantized = [(shape, {"short": 9, "long": 5}, {"quantize": form}) for form in forms]
     if is_small:
         return [(shape, rounds, {}), *quantized]
@@ -112,20 +129,27 @@ def kernel_times(engine: Engine, workload: Workload) -> list[dict[str, Any]]:
     on_gpu = engine.device.type == "cuda"
     if workload.same_state:
         peers.forkscore(engine, *workload.draw(random.Random(), engine.vocab))
-    request = workload.draw(random.Random(), engine.vocab)
-    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    every_thread = _ExperimentalConfig(profile_all_threads=True)
-    with profile(activities=[activity], experimental_config=every_thread) as profiler:
-        peers.forkscore(engine, *request)
     rows = [
         {
             "name": e.key[:80],
             "calls": e.count,
             "ms": (e.self_device_time_total if on_gpu else e.self_cpu_time_total) / 1000,
         }
-        for e in profiler.key_averages()
+        for e in profiled(engine, workload)
     ]
     return sorted(rows, key=lambda row: -row["ms"])[:25]
+
+
+def attempt(name: str, check: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A check that raises has failed, and the others still run."""
+    try:
+        result = check()
+    except Exception as error:
+        traceback.print_exc()
+        result = {"faults": [f"{type(error).__name__}: {error}"]}
+    path = f" on {result['path']['name']}" if "path" in result else ""
+    print(f"{name}{path}: {'; '.join(result['faults']) or 'passed'}", flush=True)
+    return result | {"passed": not result["faults"]}
 
 
 def main() -> None:
@@ -136,24 +160,34 @@ def main() -> None:
     started, device = time.perf_counter(), Settings.resolve(args.device, "auto").device
     on_gpu = device.type == "cuda"
     report: dict[str, Any] = {
-        "version": 1,
+        "version": 2,
         "device": torch.cuda.get_device_name(device) if on_gpu else device.type,
         "cpu": f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads",
         "software": {"python": platform.python_version()}
-        | {x: version(x) for x in ("torch", "transformers")},
+        | {x: version(x) for x in ("torch", "transformers", "triton") if find_spec(x)},
+        "passed": False,
+        "not_run": {form: lack for form in FORMS if on_gpu and (lack := unavailable(device, form))},
         "parity": {},
         "speed": {},
     }
+    for form, lack in report["not_run"].items():
+        print(f"Not running {form}: {lack}.")
     try:
         for shape in PARITY_SHAPES:
-            report["parity"][shape] = parity(shape, device)
-            print(shape, "parity:", report["parity"][shape], flush=True)
+            report["parity"][shape] = attempt(f"{shape} parity", partial(parity, shape, device))
         for shape, rounds, options in races(device):
             name = " ".join([shape, *(f"{option}={value}" for option, value in options.items())])
-            report["speed"][name] = speed(shape, device, rounds, **options)
+            report["speed"][name] = attempt(f"{name} speed", partial(speed, shape, device, rounds, **options))
+        failed = [
+            f"{name} {part}: {fault}"
+            for part in ("parity", "speed")
+            for name, result in report[part].items()
+            for fault in result["faults"]
+        ]
+        report["passed"] = not failed
     finally:
         report["seconds"] = round(time.perf_counter() - started)
         args.out.write_text(json.dumps(report, indent=1) + "\n")
         print(f"Wrote {args.out}")
-    if not all(result["passed"] for result in report["parity"].values()):
-        sys.exit("Parity failed.")
+    if failed:
+        sys.exit("\n  ".join(["Failed:", *failed]))

@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
+from skips import pytest_addoption, pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 from engine import Engine
 
@@ -11,6 +12,17 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 torch.set_num_threads(1)  # the models are tiny, and idle workers would only spin
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so it must precede their import
+
+
+def pytest_collection_modifyitems(items):
+    """Triton compiles or interprets for a whole process, so one of the two markers always skips."""
+    if torch.cuda.is_available():
+        marker, reason = "interpreter", "the GPU runs it instead"
+    else:
+        marker, reason = "gpu", "needs a CUDA GPU"
+    for item in items:
+        if item.get_closest_marker(marker):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -5,14 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from models import TOKEN_IDS, decoder_for, error, forked_prompts, tiny, unforked
+from models import TOKEN_IDS, forked_prompts, tiny, unforked
 from safetensors.torch import save_file
 
 from engine import Engine, ModelError
 from engine.errors import UnimplementedError
 from engine.model.config import read_config
-from engine.runtime import startup
-from engine.runtime.scheduler import Scheduler
 
 PROMPTS = forked_prompts(70, [1, 2, 65])
 
@@ -166,16 +164,6 @@ def test_files_that_are_not_a_model(tmp_path):
 def test_an_invalid_setting_is_an_error(option, tmp_path):
     with pytest.raises(ModelError, match=next(iter(option))):
         Engine.load(write(tmp_path, "qwen3"), **option)
-
-
-def test_when_tuning_fails_it_says_so_and_still_answers(tmp_path, monkeypatch, caplog):
-    def no_compiler(*_):
-        raise RuntimeError("no C compiler")
-
-    monkeypatch.setattr(startup, "_tuned_for_cuda", no_compiler)
-    runner = startup._tuned(decoder_for(tiny("qwen2"), tmp_path), 1024, None)
-    assert "TUNED CUDA PATH FAILED" in caplog.text and "no C compiler" in caplog.text
-    assert error(Scheduler(runner, 1024), tiny("qwen2"), PROMPTS) < 1e-3
 
 
 def test_yarn_extends_the_context(tmp_path):

@@ -1,4 +1,4 @@
-"""The Triton kernels: on the GPU if there is one, else in Triton's interpreter."""
+"""The Triton kernels: on a GPU, and in Triton's interpreter where there is none."""
 
 import pytest
 import torch
@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
-from engine.model.quantized import to_nf4
 from engine.runtime.graphs import Graphs, Recorder
 from engine.runtime.runner import Runner
 from engine.runtime.selfcheck import check_graphs, check_kernels
@@ -26,6 +25,7 @@ DEVICE = "cuda" if ON_GPU else "cpu"
 CHIP = Chip(4, hopper=not ON_GPU or torch.cuda.get_device_capability()[0] == 9)
 TRITON = triton_kernels(CHIP)
 PLAIN = Kernels()
+PLACES = ("gpu", "interpreter")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | ({torch.bfloat16: 1.5e-2} if ON_GPU else {})
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
@@ -50,8 +50,9 @@ def layout():
     return Layout.over(tables.to(DEVICE), capacity, RUNS)
 
 
-@pytest.fixture(autouse=True)
-def seed():
+@pytest.fixture(autouse=True, params=[pytest.param(x, marks=getattr(pytest.mark, x)) for x in PLACES])
+def place():
+    """Names each test after where its kernels run, so that the interpreter never passes for a GPU."""
     torch.manual_seed(0)
 
 
@@ -107,7 +108,9 @@ def matrix(rows, columns, form, dtype):
     if form == "plain":
         return weight.to(dtype)
     if form == "nf4":
-        return to_nf4(weight, weight.device).to(DEVICE)
+        pairs = torch.cartesian_prod(*[torch.linspace(-1, 1, 16, device=DEVICE)] * 2)
+        codes = torch.randint(256, (rows, columns // 2), device=DEVICE, dtype=torch.uint8)
+        return Compact(form, pairs, codes, weight.view(rows, -1, 64).abs().amax(-1))
     kind, largest = {"fp8": (torch.float8_e4m3fn, 448), "int8": (torch.int8, 127)}[form]
     blocks = weight.view(rows, -1, 32)
     scales = blocks.abs().amax(-1) / largest
@@ -206,6 +209,7 @@ def test_whole_model_matches_transformers(family, budget, tmp_path):
 
 
 def test_a_bucket_serves_different_trees(tmp_path):
+    """The interpreter has no graphs: there it shows only that the kernels read the tree from the tables."""
     decoder = decoder_for(tiny("hybrid"), tmp_path, TRITON, device=DEVICE)
     graphs = Graphs(decoder, 32, Recorder() if ON_GPU else lambda forward: forward)
     replay, replayed = graphs.replay, []
@@ -231,13 +235,13 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
             check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})), 200)
 
 
-def test_the_self_check_notices_a_graph_that_replays_stale_tables(tmp_path):
+def test_the_self_check_notices_a_mock_graph_that_replays_stale_tables(tmp_path):
     decoder = decoder_for(tiny("qwen2"), tmp_path, TRITON, device=DEVICE)
 
     def stale(forward):
         result = forward()
         return lambda: result
 
-    check_graphs(Runner(decoder, Graphs(decoder, 16, Recorder() if ON_GPU else lambda forward: forward)))
+    check_graphs(Runner(decoder, Graphs(decoder, 16, lambda forward: forward)))
     with pytest.raises(ModelError, match="graph"):
         check_graphs(Runner(decoder, Graphs(decoder, 16, stale)))

@@ -27,7 +27,7 @@ KERNELS = {
     "_quantize",
     "_multiply",
 }
-SHAPES = ["SmolLM2-360M", "Qwen3-4B", "Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.8-27B"]
+SHAPES = ["SmolLM2-360M", "SmolLM3-3B", "Qwen3-4B", "Qwen3.5-0.8B", "Qwen3.5-4B", "Qwen3.8-27B"]
 NF4, STORED, PLAIN = "Qwen3.6-35B-A3B:nf4", "Qwen3.6-35B-A3B:stored", "Qwen3.6-35B-A3B"
 INT8, FP8 = "Qwen3.5-4B:int8", "Qwen3.5-4B:fp8"
 

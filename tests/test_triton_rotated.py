@@ -1,31 +1,28 @@
-"""The Triton kernels for int8 and fp8: on the GPU if there is one, else in Triton's interpreter."""
+"""The Triton kernels for int8 and fp8: on a GPU, and in Triton's interpreter where there is none."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from devices import needing
 from models import decoder_for, tiny
 
 pytest.importorskip("triton")
 
 import triton.language as tl
-from test_triton import CHIP, DEVICE, ON_GPU, PLAIN, TOLERANCE, TRITON, each_dtype, randn, seed  # noqa: F401
+from test_triton import CHIP, DEVICE, ON_GPU, PLAIN, TOLERANCE, TRITON, each_dtype, place, randn  # noqa: F401
 from triton.runtime import interpreter
 
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
-from engine.runtime.graphs import Graphs, Recorder
-from engine.runtime.runner import Runner
-from engine.runtime.selfcheck import check_graphs, check_kernels
-from engine.runtime.settings import lacks
+from engine.runtime.selfcheck import check_kernels
 from engine_kernels import rotated
 from engine_kernels.cuda import Chip, rotated_matmul, with_rotated
 from engine_kernels.rotated import Rotated
 
 CODES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-FORMS = [form for form in CODES if not (ON_GPU and lacks(torch.device(DEVICE), form))]
-each_form = pytest.mark.parametrize("form", FORMS)
+each_form = pytest.mark.parametrize("form", [needing(form) for form in CODES])
 HOPPER_SUMS = 1e-2  # of fp8 products, which the tensor cores truncate
 
 
@@ -132,10 +129,3 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(form, tmp_path):
     ):
         with pytest.raises(ModelError, match="normalize"):
             check(normalize=altered(fault))
-
-
-@each_form
-def test_a_graph_holds_the_matmuls(form, tmp_path):
-    kernels = with_rotated(TRITON, torch.float32, CHIP)
-    decoder = decoder_for(tiny("qwen2"), tmp_path, kernels, device=DEVICE, quantize=form)
-    check_graphs(Runner(decoder, Graphs(decoder, 16, Recorder() if ON_GPU else lambda forward: forward)))

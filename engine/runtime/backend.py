@@ -20,6 +20,8 @@ class Facts:
     context: int
     weight_bytes: int
     quantized: str | None = None  # the form of the weights, whether asked for or found in the checkpoint
+    fallback: str | None = None  # why a part of the fast path that was asked for is not in use
+    portable: tuple[str, ...] = ()  # the operators that run in their plain torch form
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Totals:
     """Counts since the engine was loaded."""
 
     passes: int = 0
+    graph_passes: int = 0  # those of them that replayed a CUDA graph
     jobs_in_passes: int = 0
     computed_tokens: int = 0
     cached_tokens: int = 0

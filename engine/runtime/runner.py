@@ -16,8 +16,10 @@ from engine_kernels.layout import Capacity, Layout, tabulate
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, graphs: Graphs | None = None) -> None:
-        self.decoder, self.graphs = decoder, graphs
+    def __init__(self, decoder: Decoder, graphs: Graphs | None = None, fallback: str | None = None) -> None:
+        """fallback: why it is slower than was asked for."""
+        self.decoder, self.graphs, self.fallback = decoder, graphs, fallback
+        self.graph_passes = 0
         self.runs_ahead = decoder.device.type == "cuda"  # `launch` returns while the device still works
 
     @torch.inference_mode()
@@ -51,6 +53,7 @@ class Runner:
         if self.graphs and self.graphs.fits(step):
             memory = _restore(step, self.graphs.memory)
             hidden = self.graphs.replay(step)
+            self.graph_passes += 1
         else:
             kv = decoder.new_kv(len(step.tokens), lasting=bool(step.kept))
             memory = _restore(step, decoder.new_memory(step.past, kv, step.slots))

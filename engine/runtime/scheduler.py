@@ -35,6 +35,8 @@ class Scheduler:
             d.config.context,
             d.weights.bytes,
             d.weights.form,
+            runner.fallback,
+            d.kernels.portable,
         )
         self.cache = PrefixCache(cache_bytes)
         self.totals = Totals()
@@ -112,9 +114,11 @@ class Scheduler:
         for job, ends in ending.items():
             if ends:
                 reads[job.token_ids] += ends
+        replayed = self.runner.graph_passes
         collect = self.runner.launch(step, reads, partial(stop_if_abandoned, served))
 
         self.totals.passes += 1
+        self.totals.graph_passes += self.runner.graph_passes - replayed
         self.totals.jobs_in_passes += len(served)
         self.totals.computed_tokens += len(step.tokens)
         for branch in taken:

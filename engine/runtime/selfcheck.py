@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
@@ -72,7 +72,8 @@ def _exercise(decoder: Decoder, kernels: Kernels, *, state: int = 150, budget: i
 
     fork = tokens(9)
     job = Job(tokens(state), TokenTree([tokens(1), tokens(65), fork + tokens(2), fork + tokens(30)]), (0,))
-    config = replace(decoder.config, recurrent=decoder.config.recurrent[:_LAYERS])
+    config = decoder.config
+    config = replace(config, recurrent=config.recurrent[:_LAYERS], rotary=config.rotary[:_LAYERS])
     weights = replace(decoder.weights, layers=decoder.weights.layers[:_LAYERS])
     Scheduler(Runner(Decoder(config, weights, kernels)), budget).run(job)
 
@@ -98,7 +99,7 @@ def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kern
 
         return run_both
 
-    names = [field.name for field in fields(Kernels) if field.name not in ("name", "pack", "stack")]
+    names = Kernels().portable
     same = {name for name in names if getattr(decoder.kernels, name) is getattr(reference, name)}
     checked: dict[str, Any] = {
         name: compared(name) for name in names if name not in same or device != decoder.device

@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.errors import UnimplementedError
 from engine.model.checkpoint import Checkpoint, Header, stored_tensors
 from engine.model.config import Config, read_config
+from engine.model.config_keys import refuse_unknown_keys
 from engine.model.decoder import Decoder
 from engine.model.fit import Census, can_widen, free_bytes, require_fit
 from engine.model.loader import Loader
@@ -16,11 +17,11 @@ from engine.model.lora import Adapter
 from engine.model.quantized import EIGHT_BIT
 from engine.model.source import Source
 from engine.runtime.backend import Backend
-from engine.runtime.graphs import Graphs, Recorder
+from engine.runtime.cuda import cuda_runner
 from engine.runtime.native import keep_freed_memory
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
-from engine.runtime.selfcheck import check_against_cpu, check_graphs, check_kernels
+from engine.runtime.selfcheck import check_against_cpu
 from engine.runtime.settings import Settings
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
@@ -46,14 +47,13 @@ def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | No
                 settings, source, Census.of(stored_tensors(source.folder), generic=True), generic=True
             )
         return start_generic(source, settings, tensors)
-    plain = _load(source, config, settings, tensors)
+    plain, fallback = _load(source, config, settings, tensors)
     if device.type == "mps":
         check_against_cpu(plain)
     if device.type == "cpu":
         keep_freed_memory()
     budget = settings.moe_token_budget if config.moe else settings.token_budget
-    tuned = settings.tune and device.type == "cuda"
-    runner = _tuned(plain, budget, settings.quantize) if tuned else Runner(plain)
+    runner = cuda_runner(plain, settings, budget) if device.type == "cuda" else Runner(plain, None, fallback)
     cache_bytes = _default_cache_bytes(device) if settings.cache_bytes is None else settings.cache_bytes
     return Scheduler(runner, budget, cache_bytes)
 
@@ -73,6 +73,12 @@ def _require_fit(settings: Settings, source: Source, census: Census, *, generic:
 
 def _plan(source: Source, settings: Settings) -> Config | str:
     """The tree pass's config, or why the generic path is taken. Raises if neither can run the model."""
+    plan = _choose_path(source, settings)
+    refuse_unknown_keys(source, may_run_code=settings.trust_remote_code and not isinstance(plan, Config))
+    return plan
+
+
+def _choose_path(source: Source, settings: Settings) -> Config | str:
     reason = "it was asked for"
     if not settings.generic:
         try:
@@ -87,17 +93,18 @@ def _plan(source: Source, settings: Settings) -> Config | str:
 
 def _load(
     source: Source, config: Config, settings: Settings, tensors: Mapping[str, Tensor] | None
-) -> Decoder:
+) -> tuple[Decoder, str | None]:
+    """The decoder with the kernels that need no compiler, and why it is slower than asked, if it is."""
     device, dtype, on_cpu = settings.device, settings.dtype, settings.device.type == "cpu"
     adapter = Adapter.open(source.adapter, config) if source.adapter else Adapter()
-    prepack = settings.tune and on_cpu
+    prepack, fallback = settings.tune and on_cpu, None
     if tensors is None:
         stored = stored_tensors(source.folder)
         census = Census.of(stored, adapter)
         _require_fit(settings, source, census, generic=False)
         if prepack and not can_widen(census, dtype, settings.quantize):
             log.warning("Memory is short, so %s keeps its weights as stored, which is slower.", source.name)
-            prepack = False
+            prepack, fallback = False, "there is too little memory to reorder the weights"
         checkpoint = Checkpoint(stored)
     else:
         checkpoint = Checkpoint.of(tensors)
@@ -106,31 +113,7 @@ def _load(
     if settings.quantize in EIGHT_BIT and not (on_cpu and int8):
         kernels = with_rotated(kernels, dtype)
     loader = Loader(checkpoint, config, device, dtype, kernels, settings.quantize, adapter)
-    return Decoder(config, loader.load(), kernels)
-
-
-def _tuned(plain: Decoder, token_budget: int, quantize: str | None) -> Runner:
-    try:
-        return _tuned_for_cuda(plain, token_budget, quantize)
-    except Exception as error:  # a missing compiler, an unusual chip or shape, a wrong result
-        reason = f"{type(error).__name__}: {str(error).strip()[:300]}"
-        log.warning("THE TUNED CUDA PATH FAILED, so the slower plain one is used. %s", reason)
-    return Runner(plain)
-
-
-def _tuned_for_cuda(plain: Decoder, token_budget: int, quantize: str | None) -> Runner:
-    from engine_kernels import cuda
-
-    properties = torch.cuda.get_device_properties(plain.device)
-    chip = cuda.Chip(properties.multi_processor_count, hopper=properties.major == 9)
-    kernels = cuda.triton_kernels(chip)
-    if quantize in EIGHT_BIT:
-        kernels = cuda.with_rotated(kernels, plain.dtype, chip)
-    decoder = Decoder(plain.config, plain.weights, kernels)
-    check_kernels(decoder, token_budget, plain.kernels)
-    runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))
-    check_graphs(runner)
-    return runner
+    return Decoder(config, loader.load(), kernels), fallback
 
 
 def _default_cache_bytes(device: torch.device) -> int:

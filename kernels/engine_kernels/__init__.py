@@ -5,7 +5,7 @@ fast versions in `cpu` and `cuda`. Shapes use T for rows, H for heads and D for 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -40,3 +40,9 @@ class Kernels:
     attend: Callable[..., Tensor] = attend
     convolve: Callable[..., Tensor] = convolve
     delta_rule: Callable[..., Tensor] = delta_rule
+
+    @property
+    def portable(self) -> tuple[str, ...]:
+        """The operators that this table leaves as they are, apart from those that only lay out weights."""
+        operators = (field for field in fields(self) if field.name not in ("name", "pack", "stack"))
+        return tuple(field.name for field in operators if getattr(self, field.name) is field.default)

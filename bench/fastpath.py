@@ -1,0 +1,61 @@
+"""Which path an engine really takes, and whether that is its device's fast one.
+
+An engine that falls back still gives the right answers, so no check of its answers would notice.
+"""
+
+import random
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
+
+from bench import peers
+from bench.workloads import Workload
+from engine import Engine
+
+_PROBE = Workload(30, (10, 20))
+# By device: its table of kernels, and the operators that the table has no faster form of.
+_FAST = {"cuda": ("triton", set()), "cpu": ("cpu", {"normalize", "gated_norm", "rotate"})}
+_ONEDNN_MATMULS = ("mkldnn::_linear_pointwise", "onednn::qlinear_pointwise")
+
+
+def path_taken(engine: Engine, device_type: str | None = None) -> dict[str, Any]:
+    """From a new request and the engine's counters. `faults` is empty on the fast path.
+
+    device_type: whose fast path is expected, if not that of the engine's own device.
+    """
+    kind, facts = device_type or engine.device.type, engine.facts
+    path: dict[str, Any] = {"name": f"{facts.kernels} kernels", "kernels": facts.kernels}
+    faults = [facts.fallback] if facts.fallback else []
+    kernels, portable = _FAST.get(kind, ("portable", set(facts.portable)))
+    if facts.kernels != kernels:
+        faults.append(f"it ran the {facts.kernels} kernels, not the {kernels} ones")
+    elif slow := [name for name in facts.portable if name not in portable]:
+        faults.append(f"these operators ran in plain torch: {', '.join(slow)}")
+    if kind == "cuda":
+        before = engine.stats()
+        peers.forkscore(engine, *_PROBE.draw(random.Random(), engine.vocab))
+        stats = engine.stats()
+        passes, replayed = stats["passes"], stats["graph_passes"]
+        path |= {"passes": passes, "graph_passes": replayed}
+        path["name"] += " in CUDA graphs" if replayed else " without graphs"
+        # A pass over very many cached tokens or states fits no graph, so a few may be launched one by one.
+        if replayed - before["graph_passes"] < passes - before["passes"] or 2 * replayed <= passes:
+            faults.append(f"only {replayed} of {passes} passes replayed a CUDA graph")
+    elif kind == "cpu":
+        matmuls = sum(event.count for event in profiled(engine, _PROBE) if event.key in _ONEDNN_MATMULS)
+        path["onednn_matmuls"] = matmuls
+        path["name"] += " with weights reordered for oneDNN" if matmuls else " with weights as stored"
+        if not matmuls and torch.backends.mkldnn.is_available():  # torch for macOS has no oneDNN
+            faults.append("no matmul ran on weights reordered for oneDNN")
+    return path | {"faults": faults}
+
+
+def profiled(engine: Engine, workload: Workload) -> Any:
+    """The events of one request, by kernel on CUDA and by operator elsewhere."""
+    request = workload.draw(random.Random(), engine.vocab)
+    activity = ProfilerActivity.CUDA if engine.device.type == "cuda" else ProfilerActivity.CPU
+    every_thread = _ExperimentalConfig(profile_all_threads=True)
+    with profile(activities=[activity], experimental_config=every_thread) as profiler:
+        peers.forkscore(engine, *request)
+    return profiler.key_averages()
