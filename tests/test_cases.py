@@ -268,6 +268,7 @@ def states(cases):
             "Leak",
             ["The tap drips", "no", "Wet roof"],
         ),
+        ("Ticket,leak\n1001,yes\n", "Ticket", ["1001"]),
         ("Exported,today\ntext,leak\nDrips,yes\n", "text", ["Drips"]),
     ],
 )

@@ -206,8 +206,8 @@ def open_output(path: Path, rows: RowIndex) -> Iterator[Output]:
         yield output
     except BaseException:
         output.close()
-        if is_new and not output.tally.rows:
-            path.resolve().unlink(missing_ok=True)
+        if is_new and path.exists() and not path.stat().st_size:  # a refused run leaves nothing behind
+            path.resolve().unlink()
         raise
     output.close()
 

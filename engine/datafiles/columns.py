@@ -118,9 +118,11 @@ def _only_state(
 ) -> int:
     """`plain` is the column named 'state'. `texts` are named after a question, but do not hold its labels."""
     if plain is None:
-        if len(free) == 1 and not texts:
+        # A column with no letters in it may be a ticket number, beside a text that was not exported.
+        if len(free) == 1 and not texts and (_letters(sample, free[0]) or not _filled(sample, free[0])):
             return free[0]
-        candidates = sorted(free + texts) or list(range(len(header)))
+        candidates = sorted(free + texts)
+        candidates = candidates if len(candidates) > 1 else list(range(len(header)))
     else:
         # In an export from a tracker or an address book, "State" is a status or a region.
         cells = _filled(sample, plain)
