@@ -54,11 +54,13 @@ _NEXT = {
     "vocab_size": 151936,
 }
 
+_NO_TOKENS: dict[str, Any] = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+
 SHAPES = {
     "SmolLM2-135M": _dense("llama", 30, 576, 1536, 9, 3, 64),
     "SmolLM2-360M": _dense("llama", 32, 960, 2560, 15, 5, 64),
     "SmolLM2-1.7B": _dense("llama", 24, 2048, 8192, 32, 32, 64),
-    "SmolLM3-3B": _dense("smollm3", 36, 2048, 11008, 16, 4, 128, vocab_size=128256, pad_token_id=None),
+    "SmolLM3-3B": _dense("smollm3", 36, 2048, 11008, 16, 4, 128, vocab_size=128256, **_NO_TOKENS),
     "Qwen2.5-1.5B": _dense("qwen2", 28, 1536, 8960, 12, 2, 128),
     "Qwen3-0.6B": _dense("qwen3", 28, 1024, 3072, 16, 8, 128),
     "Qwen3-4B": _dense("qwen3", 36, 2560, 9728, 32, 8, 128),

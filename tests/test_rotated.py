@@ -123,7 +123,7 @@ def test_experts_stay_as_they_are(family, quantize, most, tmp_path, any_device):
 
 @pytest.mark.parametrize(("family", "count"), [("hybrid", 3), ("hybrid-moe", 2)])  # experts are left alone
 def test_fp8_matmuls_and_fp8_checkpoints_have_different_precisions(family, count, tmp_path, any_device):
-    tensors, plain = quantized(wide(family, **EVERY_EXPERT), fp8, PROJECTIONS)
+    tensors, plain = quantized(wide(family, **EVERY_EXPERT if "moe" in family else {}), fp8, PROJECTIONS)
     save(tmp_path, plain, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
     forms = set()
     for quantize in (None, "int8", "fp8"):
