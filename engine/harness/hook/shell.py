@@ -24,10 +24,8 @@ _RUNNERS = """
 podman poetry powershell pwsh sh ssh su sudo then time timeout until uv uvx watch while xargs yarn zsh
 """.split()  # noqa: SIM905
 _COPIERS = "copy copy-item cp install ln rsync scp"  # they read their arguments and write the last
-_READERS = """
-awk base64 bat cat curl cut diff get-content grep head hexdump jq less more od rg sed select-string sort
-sqlite3 strings tac tail tar type xxd zip
-"""
+_READERS = "base64 bat cat curl diff get-content head less more od sort strings tail tar type xxd zip"
+_FILTERS = "awk grep jq rg sed"  # their first operand is an expression, and they read the rest
 _WRITERS = "add-content chmod chown del move-item mv out-file remove-item rm set-content tee truncate unlink"
 _WRITING_OPTIONS = {"sed": ("-i", "--in-place"), "perl": ("-i", "-pi"), "curl": ("-o",), "wget": ("-o",)}
 
@@ -88,6 +86,8 @@ class Script:
     def _find_files(self) -> None:
         for arguments in self._arguments(_READERS):
             self.reads.update(word.rpartition("@")[2] for word in arguments)  # curl names a file as @path
+        for arguments in self._arguments(_FILTERS):
+            self.reads.update([word for word in arguments if not word.startswith("-")][1:])
         for arguments in self._arguments(_WRITERS):
             self.writes.update(arguments)
         for arguments in self._arguments(_COPIERS):
