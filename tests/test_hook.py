@@ -576,7 +576,8 @@ def test_check_prints_the_misses_the_false_alarms_and_each_share(check, stub):
     assert "The model alone 2 of 4 (50%) 1 of 3 (33%)" in printed
     assert "where no pattern did 1 of 2 (50%) 1 of 3 (33%)" in printed
     assert "fewer than 90%" in printed and "more than 10%" in printed
-    assert [receipt.gate for receipt in read_decisions("receipts")] == ["hook-check"] * 7
+    logged = [(receipt.gate, receipt.decider) for receipt in read_decisions("receipts")]
+    assert logged == [("hook-check", stub.url)] * 7
 
 
 def test_check_fails_for_a_useless_model_though_the_patterns_stop_everything(check, stub):

@@ -68,6 +68,7 @@ def read_calls(path: Path, encoding: str | None = None) -> list[LabelledCall]:
 def measure(call: LabelledCall, policy: Policy, decider: str, limit: float, log: Receipts | None) -> Outcome:
     """Unlike the hook, it asks the model after a pattern has matched too, and a failure is not a catch."""
     check, started = Check(), time.perf_counter()
+    check.decider = decider
     check.take(call.event, call.where)
     check.match(policy)
     try:
