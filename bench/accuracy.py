@@ -1,4 +1,4 @@
-"""Accuracy on held-out cases: zero-shot, after calibration, and of transformers' decision pipeline.
+"""Accuracy on held-out cases: zero-shot, after calibration, and with the prompt of transformers' pipeline.
 
 A finished part stays in the work folder and a stopped one resumes, so run it again to go on. Processes
 that are given different files or parts can share the folder. The table shows whatever is finished.
@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -18,21 +17,23 @@ from engine import Engine
 from engine.digest import digest
 from engine.evaluation.cases import Case, Scored, read_cases, rows_of
 from engine.evaluation.fitting import calibrated, fit
-from engine.evaluation.metrics import accuracy, ece
+from engine.evaluation.metrics import accuracy, ece, log_loss
 from engine.evaluation.run import requests_of, run_cases
-from engine.prompt import PROMPT_VERSION
+from engine.prompt_choices import DEFAULT_CHOICES
 from engine.runtime.tree import TokenTree
-from engine.schema import Response, Setup, Usage
+from engine.schema import Setup
 
 PARTS = ["held-out", "pipeline", "fit"]
-COLUMNS = ["answers", "zero-shot", "ECE", "calibrated", "ECE", "pipeline", "ECE", "tokens/q"]
-DECIMALS = [0, 3, 3, 3, 3, 3, 3, 1]
+METRICS = {"accuracy": accuracy, "log loss": log_loss, "ECE": ece}
+RUNS = ["zero-shot", "calibrated", "pipeline"]
+COLUMNS = ["answers", *(name for run in RUNS for name in [run, *list(METRICS)[1:]]), "tokens/q"]
+DECIMALS = [0, *[3] * len(RUNS) * len(METRICS), 1]
 
 
 class Result(BaseModel):
     rows: list[Scored]
     setup: Setup | None
-    tokens: float | None  # per question, beyond the state
+    tokens: float  # per question, beyond the state
 
 
 @dataclass(frozen=True)
@@ -43,35 +44,22 @@ class Part:
     def read(self) -> Result | None:
         return Result.model_validate_json(self.path.read_bytes()) if self.path.exists() else None
 
-    def run(self, decider: Any) -> None:
+    def run(self, engine: Engine) -> None:
         print(f"{self.path.name}: {len(self.cases)} cases", flush=True)
-        answers = run_cases(decider, self.cases)
-        rows, tokens = rows_of(answers), None
-        if isinstance(decider, Engine):
-            prompts = map(decider.prompter.encode, requests_of(self.cases))
-            tokens = sum(TokenTree(prompt.suffixes).tokens for prompt in prompts) / len(rows)
+        answers = run_cases(engine, self.cases)
+        rows, prompts = rows_of(answers), map(engine.prompter.encode, requests_of(self.cases))
+        tokens = sum(TokenTree(prompt.suffixes).tokens for prompt in prompts) / len(rows)
         draft = self.path.with_suffix(".draft")
         draft.write_text(Result(rows=rows, setup=answers[0].setup, tokens=tokens).model_dump_json(), "utf-8")
         draft.replace(self.path)
 
 
-class Pipeline:
-    """transformers' pipeline as a decider."""
-
-    def __init__(self, model: str, dtype: str) -> None:
-        from transformers import pipeline
-
-        self.name = f"transformers {model} {dtype}"
-        self._decide = pipeline("decision", model=model, dtype=dtype)
-
-    def system_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
-        wire = {name: q.model_dump(mode="json") for name, q in questions.items()}
-        asked = {name: {k: v for k, v in q.items() if v is not None} for name, q in wire.items()}
-        answers = self._decide({"state": state, "questions": asked})
-        return Response(model=self.name, usage=Usage(input_tokens=0), answers=answers)
-
-    def close(self) -> None:
-        del self._decide
+def load(args: argparse.Namespace, part: str) -> Engine:
+    """An empty decision.json gives the very tokens of transformers' pipeline, on the quicker tree pass."""
+    template = None
+    if part == "pipeline":
+        (template := args.work / "decision.json").write_text("{}", "utf-8")
+    return Engine.load(args.model, dtype=args.dtype, template=template)
 
 
 def split(file: Path, args: argparse.Namespace) -> dict[str, Part]:
@@ -83,7 +71,7 @@ def split(file: Path, args: argparse.Namespace) -> dict[str, Part]:
     parts = {}
     for name, own in zip(PARTS, [held_out, held_out, cases[: args.fit]], strict=True):
         asked = [[case.request and case.request.model_dump(mode="json"), case.gold] for case in own]
-        key = digest([args.model, args.dtype, name != "pipeline" and PROMPT_VERSION, asked])
+        key = digest([args.model, args.dtype, name != "pipeline" and DEFAULT_CHOICES.model_dump(), asked])
         parts[name] = Part(own, args.work / f"{file.stem}.{name}.{key[-12:]}.json")
     return parts
 
@@ -93,11 +81,11 @@ def measure(parts: Mapping[str, Part]) -> list[float | None]:
     ours, theirs, fitting = (parts[name].read() for name in PARTS)
     after = None
     if ours and fitting and fitting.setup:
-        calibration = fit(fitting.rows, fitting.setup).calibration
+        calibration = fit(fitting.rows, fitting.setup, across_wordings=True).calibration
         after = calibrated(ours.rows, calibration)
     row: list[float | None] = [len(ours.rows) if ours else None]
     for rows in (ours and ours.rows, after, theirs and theirs.rows):
-        row += [float(accuracy(rows)), float(ece(rows))] if rows else [None, None]
+        row += [float(metric(rows)) if rows else None for metric in METRICS.values()]
     return [*row, ours.tokens if ours else None]
 
 
@@ -116,7 +104,7 @@ def main() -> None:
     parser.add_argument("model", help="a hub id or a folder")
     parser.add_argument("files", type=Path, nargs="+", help="labelled cases, one set a file")
     parser.add_argument("--work", type=Path, required=True, help="the folder for finished parts")
-    parser.add_argument("--dtype", default="float32", help="of the engine and the pipeline alike")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--fit", type=int, default=150, help="cases of each shuffled set to calibrate on")
     parser.add_argument("--held-out", type=int, help="the most of the other cases to score")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS, help="with none, only print")
@@ -125,17 +113,14 @@ def main() -> None:
     sets = {file.stem: split(file, args) for file in args.files}
 
     for name in args.parts:
-        decider: Engine | Pipeline | None = None
+        engine: Engine | None = None
         for part in (parts[name] for parts in sets.values()):
             if part.path.exists():
                 continue
-            if name == "pipeline":
-                decider = decider or Pipeline(args.model, args.dtype)
-            else:
-                decider = decider or Engine.load(args.model, dtype=args.dtype, tune=False)
-            part.run(decider)
-        if decider:
-            decider.close()
+            engine = engine or load(args, name)
+            part.run(engine)
+        if engine:
+            engine.close()
     print_table({name: measure(parts) for name, parts in sets.items()})
 
 

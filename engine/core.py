@@ -17,7 +17,9 @@ import numpy as np
 from engine.defaults import DEFAULT_MODEL, MAX_QUEUE, MAX_REQUEST_TOKENS
 from engine.errors import BusyError, EngineError, RequestError, TooLongError
 from engine.prompt import PromptWriter
+from engine.prompt.calibrated import CalibratedPrompts
 from engine.prompt.cancel import off_loop
+from engine.readout.answers import Correction
 from engine.readout.calibration import Calibration
 from engine.readout.reply import read_reply
 from engine.runtime.job import Job
@@ -42,6 +44,7 @@ class _Call:
     job: Job
     columns: list[list[int]]  # of each suffix's labels in the job's logits
     readings: list[int]  # suffixes per question
+    corrections: list[Correction]
 
 
 class Engine:
@@ -105,7 +108,7 @@ class Engine:
         weights: a state dict to use in place of the model's safetensors.
         """
         from engine.files import ModelFiles
-        from engine.model.revision import fingerprint
+        from engine.model.revision import fingerprint, sampled_fingerprint
         from engine.runtime.settings import Settings, require_count
         from engine.runtime.startup import require_room, start
 
@@ -139,8 +142,9 @@ class Engine:
         if files.has_tokenizer:  # without one, `next_token_logits` still works
             engine.setup  # noqa: B018
         if fitted:
-            fitted.require(engine.setup)
-            engine.calibration = fitted
+            prompts = CalibratedPrompts(engine.prompter, fitted)
+            prompts.require(engine.setup, partial(sampled_fingerprint, files.source, weights))
+            engine.prompter, engine.calibration = prompts.prompter, fitted
         return engine
 
     @cached_property
@@ -271,7 +275,7 @@ class Engine:
         job = Job(prompt.prefix, TokenTree(prompt.suffixes), token_ids, prompt.marks, preamble, scope)
         self._check(job)
         columns = [[column[token] for token in labels] for labels in prompt.labels]
-        return _Call(request, job, columns, prompt.readings)
+        return _Call(request, job, columns, prompt.readings, prompt.corrections)
 
     def _prepare_tokens(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], scope: str) -> Job:
         _require_text(scope)
@@ -308,7 +312,7 @@ class Engine:
             call.request.questions,
             (row[columns] for row, columns in zip(logits, call.columns, strict=True)),
             call.readings,
-            temperatures=self.prompter.temperatures,
+            corrections=call.corrections,
             calibration=self.calibration,
             model=self.name,
             setup=self.setup,

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -35,7 +35,7 @@ class _Part:
     lora_settings: dict[str, Any]
 
     @classmethod
-    def open(cls, location: str | Path, role: str, trust_remote_code: bool) -> Self:
+    def open(cls, location: str | Path, role: str, trust_remote_code: bool, has_template: bool) -> Self:
         repo = Repo.open(location, role, code=trust_remote_code)
         recipe = Recipe.of_checkpoint(repo.folder, repo.name)
         lora = "" if role == "adapter" or repo.has(_ADAPTER_CONFIG) else None
@@ -47,7 +47,7 @@ class _Part:
             if lora and repo.has(_ADAPTER_CONFIG):
                 raise recipe.refusal(f"it names the adapter {named!r}, and the checkpoint is an adapter too")
         settings = {} if lora is None else repo.read_json(lora + _ADAPTER_CONFIG)
-        refuse_unreadable(repo, settings, has_prompt=recipe is not None)
+        refuse_unreadable(repo, settings, has_prompt=recipe is not None, has_template=has_template)
         if lora is not None:
             repo.require(lora + _ADAPTER_CONFIG)
             repo.require(lora + _ADAPTER_WEIGHTS)
@@ -118,12 +118,13 @@ class ModelFiles:
     ) -> tuple[Self, Repo, _Part | None]:
         """From small files alone. Also returns the repo with the weights, and the part with the LoRA."""
         own = None if template is None else Recipe.of_user(template)
-        named = _Part.open(model, "model", trust_remote_code)
-        parts = [_Part.open(named.base, "model", trust_remote_code), named] if named.base else [named]
+        open_part = partial(_Part.open, has_template=own is not None)
+        named = open_part(model, "model", trust_remote_code)
+        parts = [open_part(named.base, "model", trust_remote_code), named] if named.base else [named]
         repo = parts[0].repo
         repo.require("config.json")
         if adapter is not None:
-            parts.append(_Part.open(adapter, "adapter", False))
+            parts.append(open_part(adapter, "adapter", False))
         loras = {(part.repo.folder / part.lora).resolve(): part for part in parts if part.lora is not None}
         if len(loras) > 1:
             first, second, *_ = (part.repo.name for part in loras.values())

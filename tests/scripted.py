@@ -39,7 +39,7 @@ class Scripted:
         head = {"model": f"{self.name}-model", "usage": Usage(input_tokens=10)}
         if self.raw:
             rows = [np.log(list(probabilities_of(answer).values())) for answer in answers.values()]
-            fit = {"temperatures": {}, "calibration": self.calibration, "setup": self.setup}
+            fit = {"corrections": None, "calibration": self.calibration, "setup": self.setup}
             return read_reply(questions, rows, [1] * len(rows), **fit, **head)
         return Response(
             **head,

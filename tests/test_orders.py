@@ -11,8 +11,9 @@ from qwen_vocab import qwen_folder
 from transformers import AutoTokenizer
 
 from engine.errors import TooLongError
-from engine.prompt import PROMPT_VERSION, Prompter
+from engine.prompt import Prompter
 from engine.prompt.orders import option_orders
+from engine.prompt_choices import DEFAULT_CHOICES
 from engine.readout import read_answers
 from engine.runtime.tree import TokenTree, shared_length
 from engine.schema import Choice, Noul, Request, Score, probabilities_of
@@ -67,20 +68,81 @@ def test_an_even_number_of_orders_gives_every_option_the_same_mean_place():
         assert places.mean(0) == approx((options - 1) / 2)
 
 
-def test_the_defaults():
-    assert option_orders("noul", 2) == [(0, 1), (1, 0)]
-    assert option_orders("choice", 3) == [(0, 1, 2), (2, 1, 0)]
-    assert option_orders("choice", 27) == [tuple(range(27))]
-    assert option_orders("score", 3) == [(2, 1, 0)]
+def listings(prompter, question):
+    """The text after the instructions in each of a question's distinct suffixes."""
+    texts = (text.split("<|im_end|>")[0].split("\n", 2)[-1] for text, _ in readings(prompter, question))
+    return list(dict.fromkeys(texts))
 
 
-def test_a_noul_is_read_by_letter_and_by_word_in_both_orders(prompters):
-    assert [(text.split("<|im_end|>")[0], labels) for text, labels in readings(prompters[None], WET)] == [
-        ("\nIs it wet?\nA. Yes\nB. No", ["A", "B"]),
-        ("\nIs it wet?\nA. Yes\nB. No", ["yes", "no"]),
-        ("\nIs it wet?\nA. No\nB. Yes", ["B", "A"]),
-        ("\nIs it wet?\nA. No\nB. Yes", ["yes", "no"]),
+def answer(prompter, question, logit_of):
+    """The probabilities from a model that gives each label the logit `logit_of(suffix, label)`."""
+    rows = [np.array([logit_of(text, x) for x in labels]) for text, labels in readings(prompter, question)]
+    return probabilities_of(read_answers({"q": question}, [rows], ask(prompter, question).corrections)["q"])
+
+
+def likes(words, logit=9.0):
+    """A model that picks the line with these words."""
+    return lambda text, label: logit * bool(re.search(rf"^{label}\. {words}", text, re.MULTILINE))
+
+
+def test_the_default_orders(prompters):
+    prompter = prompters[None]
+    assert listings(prompter, WET) == ["Answer Yes or No."]
+    assert listings(prompter, TRADES) == [
+        "A. roof: Tiles\nB. pipes\nC. wiring",
+        "A. wiring\nB. pipes\nC. roof: Tiles",
     ]
+    assert listings(prompter, HARM) == ["A. flooded\nB. damp\nC. dry", "A. dry\nB. damp\nC. flooded"]
+    assert len(listings(prompter, Choice(criteria=dict.fromkeys(JOBS, "A job")))) == 1
+
+
+def test_a_noul_is_read_by_its_words_in_any_order(prompters):
+    assert listings(prompters[2], WET) == ["Answer Yes or No.", "Answer No or Yes."]
+    assert [labels for _, labels in readings(prompters[2], WET)] == [["Yes", "No"], ["yes", "no"]] * 2
+
+
+@pytest.mark.parametrize("keys", [("yes", "no"), ("No", "Yes"), ("true", "false"), ("FALSE", "TRUE")])
+def test_a_choice_between_yes_and_no_is_asked_as_the_noul_however_it_is_spelt(prompters, keys):
+    yes = next(key for key in keys if key.lower() in ("yes", "true"))
+    question = Choice(instructions="Wet?", criteria={key: "Damp" if key == yes else None for key in keys})
+    noul = Noul(instructions="Wet?", criteria={"true": "Damp"})
+    assert ask(prompters[None], question).suffixes == ask(prompters[None], noul).suffixes
+    assert answer(prompters[None], question, lambda _, label: 9.0 * (label.lower() == "yes"))[yes] > 0.99
+
+
+def test_a_key_that_is_a_letter_is_its_own_label(prompters):
+    question = Choice(instructions="Which?", criteria={"tie": None, "B": "Second", "a": "First"})
+    assert listings(prompters[None], question) == [
+        "C. tie\nB. Second\nA. a: First",
+        "A. a: First\nB. Second\nC. tie",
+    ]
+    assert answer(prompters[None], question, likes("Second"))["B"] > 0.99
+    assert listings(prompters[None], choice(["a", "A"])) == ["A. a\nB. A", "A. A\nB. a"]
+
+
+@pytest.mark.parametrize("key", ["none of the above", "None_of_these", "OTHER", "something-else"])
+def test_a_catch_all_ends_every_order_and_gains_only_when_the_others_tie(prompters, key):
+    question = choice(["billing", key, "bugs", "delivery"])
+    assert all(text.endswith(f"D. {key}") for text in listings(prompters[5], question))
+    assert len(listings(prompters[5], question)) == 5
+    sure = answer(prompters[None], question, likes("bugs"))
+    assert sure["bugs"] > 0.999 and sure[key] == approx(sure["billing"], rel=0.01)
+    tied = answer(prompters[None], question, lambda *_: 0.0)
+    assert tied[key] == approx(tied["bugs"] * np.exp(DEFAULT_CHOICES.catch_all_bias))
+    assert answer(prompters[None], question, likes(key))[key] > 0.999
+
+
+@pytest.mark.parametrize(
+    "keys", [["none", "low", "high"], ["spam", "other"], ["a cat", "other", "others"], ["x1", "x2", "mother"]]
+)
+def test_keys_that_are_not_one_catch_all_beside_several_options_get_nothing(prompters, keys):
+    tied = answer(prompters[None], choice(keys), lambda *_: 0.0)
+    assert list(tied.values()) == approx([1 / len(keys)] * len(keys))
+
+
+def test_a_score_is_softened(prompters):
+    levels = list(answer(prompters[None], HARM, likes("dry", 2.0)).values())
+    assert np.log(levels[0] / levels[1]) == approx(2.0 / DEFAULT_CHOICES.score_temperature)
 
 
 @pytest.mark.parametrize("orders", [None, 1, 2, 5])
@@ -107,19 +169,9 @@ def test_two_orders_cancel_a_leaning_to_the_top_of_the_list(prompters):
         assert probabilities == approx([1 / len(probabilities)] * len(probabilities))
 
 
-@pytest.mark.parametrize(
-    ("names", "words"),
-    [
-        (["billing", "science/technology", "needsReview"], ["billing", "science", "needs"]),
-        (["refund_now", "refund_later"], None),
-        (["B", "A"], None),  # they would be taken for the letters
-        (["one", "2"], None),
-        (["sun", ""], None),
-    ],
-)
-def test_names_are_read_only_where_their_first_tokens_tell_them_apart(prompters, names, words):
-    _, *by_name = (labels for _, labels in readings(prompters[1], choice(names)))
-    assert by_name == ([words] if words else [])
+@pytest.mark.parametrize("names", [["billing", "bugs"], ["Billing", "Bugs"], ["paywall software", "none"]])
+def test_only_letters_are_read_so_a_keys_first_token_cannot_decide(prompters, names):
+    assert [labels for _, labels in readings(prompters[None], choice(names))] == [["A", "B"], ["B", "A"]]
 
 
 def test_many_options_are_labelled_by_their_own_words_and_read_as_keywords(prompters):
@@ -171,4 +223,4 @@ def test_orders_branch_after_the_wording_and_count_against_the_limit(prompters, 
 def test_the_version_names_the_wording_and_the_orders(prompters):
     versions = {prompter.version for prompter in prompters.values()}
     assert len(versions) == len(prompters)
-    assert all(version.startswith(f"{PROMPT_VERSION}/") for version in versions)
+    assert all(version.startswith(f"{DEFAULT_CHOICES.version}/") for version in versions)

@@ -119,13 +119,16 @@ def test_the_exact_prompt(qwen):
 @pytest.mark.parametrize(
     ("question", "block"),
     [
-        (WET, "Is it wet?\nA. Yes\nB. No"),
-        (Noul(criteria={"false": "dry"}), f"{wording.DEFAULT_INSTRUCTIONS}\nA. Yes\nB. No: dry"),
-        (Noul(instructions="Wet?", criteria={"false": "f", "true": "t"}), "Wet?\nA. Yes: t\nB. No: f"),
+        (WET, "Is it wet?\nAnswer Yes or No."),
+        (Noul(criteria={"false": "dry"}), f"{wording.DEFAULT_INSTRUCTIONS}\nYes\nNo: dry\nAnswer Yes or No."),
+        (
+            Noul(instructions="Wet?", criteria={"false": "f", "true": "t"}),
+            "Wet?\nYes: t\nNo: f\nAnswer Yes or No.",
+        ),
         (Score(instructions=["How wet?"], criteria=["dry", ["damp"]]), '["How wet?"]\nA. ["damp"]\nB. dry'),
     ],
 )
-def test_each_question_type_is_lettered(smol, question, block):
+def test_how_each_question_type_is_written(smol, question, block):
     assert f"# Criterion\n{block}<|im_end|>" in smol.text("", question)
 
 
@@ -276,12 +279,12 @@ def test_qwens_own_chat_templates(qwen, request, monkeypatch, name, opening):
     system = f"<|im_start|>system\n{wording.SYSTEM}<|im_end|>\n<|im_start|>user\n"
     user, _, reply = model.text("Rain").removeprefix(system).partition("<|im_end|>\n<|im_start|>assistant\n")
     assert user.startswith("# Evidence\nRain\n\n# Criterion\nIs it wet?")
-    assert reply == opening + wording.CUE
+    assert reply == opening + "Answer:"
     turns = [{"role": "system", "content": wording.SYSTEM}, {"role": "user", "content": user}]
     theirs = qwen.tokenizer.apply_chat_template(
         turns, add_generation_prompt=True, enable_thinking=False, tokenize=False
     )
-    assert model.text("Rain") == theirs + wording.CUE
+    assert model.text("Rain") == theirs + "Answer:"
     assert_controls_come_only_from_the_template(model)
 
 

@@ -7,7 +7,7 @@ from scripted import HARM, RISKY, SETUP, TEAM
 
 from engine.digest import digest
 from engine.harness import Calibration, read_decisions
-from engine.model.revision import fingerprint
+from engine.model.revision import fingerprint, sampled_fingerprint
 from engine.model.source import Source
 from engine.schema import wording_hash
 
@@ -65,4 +65,6 @@ def test_receipts_and_labels_of_version_1():
 
 def test_the_fingerprint_that_calibrations_name(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    assert fingerprint(Source("m", tmp_path), {"w": torch.arange(100.0)}) == "1a3ebeba15135dc4"
+    model = Source("m", tmp_path), {"w": torch.arange(100.0)}
+    assert sampled_fingerprint(*model) == "1a3ebeba15135dc4"  # in version 1 files
+    assert fingerprint(*model) == "ca76bfc2f19a7a47"

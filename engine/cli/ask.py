@@ -84,9 +84,15 @@ def _prompter(spec: Spec, loading: options.Loading) -> "PromptWriter":
     if spec.kind not in ("local", "logprobs"):
         raise SettingError(f"--show-prompt needs a hub id, a folder or a logprobs server, not {spec}")
     from engine.files import load_prompter
+    from engine.prompt.calibrated import CalibratedPrompts
+    from engine.readout.calibration import Calibration
 
     given = loading.given() if spec.kind == "local" else honoured(spec, loading.given())
-    return load_prompter(spec.model, **{name: given[name] for name in given.keys() & {*PROMPTING, "adapter"}})
+    prompting = {name: given[name] for name in given.keys() & {*PROMPTING, "adapter"}}
+    prompter = load_prompter(spec.model, **prompting)
+    if loading.calibration is None:
+        return prompter
+    return CalibratedPrompts(prompter, Calibration.load(loading.calibration)).prompter
 
 
 def _prompts(request: "Request", prompter: "PromptWriter") -> str:

@@ -90,7 +90,7 @@ def _ask(engine: "Engine", probe: Probe, scope: str) -> list[Asked]:
     )
     groups = [list(islice(readings, count)) for count in prompt.readings]
     logits = [[reading.logits.numpy() for reading in group] for group in groups]
-    answers = read_answers(probe.request.questions, logits, engine.prompter.temperatures)
+    answers = read_answers(probe.request.questions, logits, prompt.corrections)
     asked = []
     for answer, group, right in zip(answers.values(), groups, probe.right, strict=True):
         by_key = probabilities_of(answer)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from engine.datafiles import log as logfile
 from engine.digest import digest
 from engine.schema import Setup
+from engine.usercache import user_cache
 
 VERSION = 1  # part of the file's name, so another version's file is never opened
 KEPT_DAYS = 7
@@ -32,7 +33,7 @@ class Entry(BaseModel):
 
 
 def journal_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forkscore" / "runs"
+    return user_cache() / "runs"
 
 
 class Journal:

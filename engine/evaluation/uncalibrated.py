@@ -34,7 +34,7 @@ def logged(
     if old is not None:
         if all(answer.calibration not in old.by_digest for answer in answers):
             raise SettingError("no labelled receipt was logged under the file given as --calibration")
-        answers = [_undone(answer, old) for answer in answers]
+        answers = [part for answer in answers for part in _undone(answer, old)]
     by_setup: dict[Setup, list[Answered]] = {}
     for answer in answers:
         if answer.setup and (raw := [row for row in answer.rows if not row.calibrated]):
@@ -62,14 +62,20 @@ def logged(
     return by_setup[setup], setup
 
 
-def _undone(answer: Answered, old: Calibration) -> Answered:
+def _undone(answer: Answered, old: Calibration) -> list[Answered]:
+    """In two parts: a calibrated question was written in the calibration's own prompt, which may be older."""
     if (applied := old.by_digest.get(answer.calibration or "")) is None:
-        return answer
-    rows = []
+        return [answer]
+    undone = []
     for row in answer.rows:
-        scores = applied.undo_wording(row.wording, row.type, row.probabilities)
-        rows.append(replace(row, probabilities=softmax(scores), calibrated=False) if row.calibrated else row)
-    return replace(answer, rows=rows, calibrated=False, calibration=None)
+        if row.calibrated:
+            scores = applied.undo_wording(row.wording, row.type, row.probabilities)
+            undone.append(replace(row, probabilities=softmax(scores), calibrated=False))
+    plain = replace(answer, calibrated=False, calibration=None)
+    return [
+        replace(plain, rows=undone, setup=answer.setup and old.setup),
+        replace(plain, rows=[row for row in answer.rows if not row.calibrated]),
+    ]
 
 
 def _setup_of(answers: list[Answered]) -> Setup:

@@ -11,6 +11,7 @@ from engine.errors import ModelError
 from engine.harness.remote import RemoteDecider
 from engine.harness.spec import Spec
 from engine.prompt import PromptWriter
+from engine.prompt.calibrated import CalibratedPrompts
 from engine.prompt.cancel import off_loop
 from engine.readout.calibration import Calibration
 from engine.readout.reply import read_reply
@@ -65,7 +66,9 @@ class LogprobsDecider(RemoteDecider):
         self, spec: Spec, prompter: PromptWriter, calibration: Calibration | None, timeout: float | None
     ) -> None:
         super().__init__(spec, timeout)
-        self.prompter, self.calibration = prompter, calibration
+        self._calibrated = None if calibration is None else CalibratedPrompts(prompter, calibration)
+        self.prompter = self._calibrated.prompter if self._calibrated else prompter
+        self.calibration = calibration
 
     async def _answer(self, request: Request) -> Response:
         prompt = await off_loop(self.prompter.encode, request)
@@ -81,13 +84,13 @@ class LogprobsDecider(RemoteDecider):
             tokens += len(suffix)
         # The server says nothing of its weights but their name.
         setup = Setup(revision=f"named {model}", precision="unknown", prompt=self.prompter.version)
-        if self.calibration:
-            self.calibration.require(setup)
+        if self._calibrated:
+            self._calibrated.require(setup, lambda: setup.revision)
         return read_reply(
             request.questions,
             rows,
             prompt.readings,
-            temperatures=self.prompter.temperatures,
+            corrections=prompt.corrections,
             calibration=self.calibration,
             model=model,
             setup=setup,

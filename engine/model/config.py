@@ -13,7 +13,7 @@ from engine.errors import ModelError, UnimplementedError
 from engine_kernels.layout import TAIL
 
 _HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-_FAMILIES = ("llama", "mistral", "smollm3", "qwen2", "qwen3", "qwen3_moe", *_HYBRIDS)
+FAMILIES = ("llama", "mistral", "smollm3", "qwen2", "qwen3", "qwen3_moe", *_HYBRIDS)
 _STATIC_ROPES = ("linear", "llama3", "yarn")  # the others change their frequencies with the prompt's length
 _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 _UNSTATED_CONTEXT = 32_768  # Mamba and BLOOM have no position table; this is the wire contract's limit
@@ -73,7 +73,7 @@ def read_config(folder: Path) -> Config:
             raise ModelError(
                 f"model_type {family!r} is not implemented: its sparse attention has no forked form"
             )
-        if family not in _FAMILIES:
+        if family not in FAMILIES:
             raise UnimplementedError(f"the tree pass lacks model_type {family!r}")
         outer = AutoConfig.from_pretrained(folder)
     except ModelError:

@@ -17,7 +17,7 @@ from transformers import CONFIG_MAPPING, GenerationConfig
 from transformers.modeling_rope_utils import RopeParameters
 
 from engine.errors import ModelError
-from engine.model.config import _FAMILIES
+from engine.model.config import FAMILIES
 from engine.model.source import Source
 
 # Keys that published configs carry and their class does not declare, whatever their value.
@@ -108,7 +108,7 @@ def _unknown_in_config(stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         text = config.get_text_config()
     except Exception:  # transformers' validation raises many unrelated types, which the load reports
         return
-    listed, in_text = family in _FAMILIES, _declared(text)
+    listed, in_text = family in FAMILIES, _declared(text)
     inner = stored.get("text_config") if text is not config else None
     for level, parsed, prefix in (stored, config, ""), (inner or {}, text, "text_config."):
         declared = _declared(parsed) if parsed is not text else in_text

@@ -2,6 +2,5 @@
 
 from engine.prompt.base import Prompt, PromptWriter
 from engine.prompt.prompter import Prompter
-from engine.prompt.wording import PROMPT_VERSION
 
-__all__ = ["PROMPT_VERSION", "Prompt", "PromptWriter", "Prompter"]
+__all__ = ["Prompt", "PromptWriter", "Prompter"]

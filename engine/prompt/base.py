@@ -1,10 +1,13 @@
 """What every way of writing prompts gives the engine."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from engine.digest import digest
 from engine.prompt.raw import RawPrompter
+from engine.readout.answers import Correction
 from engine.schema import Request
 
 
@@ -16,6 +19,7 @@ class Prompt:
     suffixes: list[list[int]]  # none is empty
     labels: list[list[int]]  # in the order of the question's own options, however the suffix lists them
     readings: list[int]  # per question, how many consecutive suffixes are its own
+    corrections: list[Correction]  # per question
     marks: list[int]  # rising lengths of `prefix` that a later request is likely to share and then leave
 
 
@@ -24,7 +28,6 @@ class PromptWriter(Protocol):
 
     version: str  # changes with anything that changes the prompts or the way they are read
     preamble: int  # the tokens that every prompt starts with
-    temperatures: Mapping[str, float]  # by question type, where not 1
     raw: RawPrompter
 
     def encode(self, request: Request, max_tokens: int = ..., *, scope: str = "") -> Prompt:
@@ -35,3 +38,13 @@ class PromptWriter(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text the model reads, control tokens included."""
+
+
+def full_version(name: str, tokens: object) -> str:
+    """A prompt's name, and a hash of all else that decides its tokens."""
+    return f"{name}/{digest(tokens)[:12]}"
+
+
+def version_name(version: str) -> str:
+    """The version without that hash."""
+    return re.sub(r"/[0-9a-f]{12}$", "", version)

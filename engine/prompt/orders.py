@@ -1,20 +1,18 @@
 """The orders in which a question's options are listed."""
 
-from engine.prompt.labels import MAX_LETTERED
 
-
-def option_orders(kind: str, options: int, wanted: int | None = None) -> list[tuple[int, ...]]:
+def option_orders(kind: str, options: int, wanted: int, *, last: int | None = None) -> list[tuple[int, ...]]:
     """At most `wanted` distinct orders, each the options' indices from the top of the list down.
 
     An order is followed by its reverse, so that over a pair every option has the same mean place.
+    last: an option that ends every order, as "none of the above" must.
     """
-    if wanted is None:
-        wanted = 1 if kind == "score" or options > MAX_LETTERED else 2
-    given = tuple(range(options))
+    given = tuple(at for at in range(options) if at != last)
     if kind == "score":  # any other order would break the scale
         orders = [given[::-1], given]
     else:
-        pairs = min((wanted + 1) // 2, options)
-        starts = (pair * options // pairs for pair in range(pairs))
+        pairs = min((wanted + 1) // 2, len(given))
+        starts = (pair * len(given) // pairs for pair in range(pairs))
         orders = [(given[start:] + given[:start])[::step] for start in starts for step in (1, -1)]
-    return list(dict.fromkeys(orders))[:wanted]
+    end = () if last is None else (last,)
+    return [order + end for order in dict.fromkeys(orders)][:wanted]

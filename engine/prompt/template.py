@@ -12,7 +12,8 @@ from jinja2 import TemplateError
 from engine.errors import ModelError
 from engine.prompt.date import with_fixed_date
 from engine.prompt.encoder import ANCHOR
-from engine.prompt.wording import CUE, EVIDENCE, KEYWORD_CUE, SYSTEM
+from engine.prompt.wording import EVIDENCE, KEYWORD_CUE, SYSTEM
+from engine.prompt_choices import PromptChoices
 from engine.schema import MAX_OPTIONS
 
 if TYPE_CHECKING:
@@ -46,21 +47,29 @@ class Template:
 
     head: list[int]
     answer: Ending  # a label comes next
+    yes_no: Ending
     keywords: Ending
     letters: dict[int, str]  # by token id
 
     @classmethod
-    def of(cls, tokenizer: "TokenizersBackend") -> Self:
+    def of(cls, tokenizer: "TokenizersBackend", choices: PromptChoices) -> Self:
         before, after = _around_request(tokenizer)
         # A byte-level vocabulary has no token for " A"; there the label starts a line.
-        answer, letters = after + CUE, _labels(tokenizer, after + CUE, " ")
+        answer = after + choices.cue
+        letters = _labels(tokenizer, answer, " ")
         if len(letters) < len(UPPER):
             answer += "\n"
             letters = _labels(tokenizer, answer, "")
         if len(letters) < 2:
             raise ModelError("The tokenizer has no single tokens for the option letters A and B.")
         head = with_bos(_encode(tokenizer, before), added_bos(tokenizer))
-        return cls(head, Ending.of(tokenizer, answer), Ending.of(tokenizer, after + KEYWORD_CUE), letters)
+        return cls(
+            head,
+            answer=Ending.of(tokenizer, answer),
+            yes_no=Ending.of(tokenizer, after + choices.yes_no_cue),
+            keywords=Ending.of(tokenizer, after + KEYWORD_CUE),
+            letters=letters,
+        )
 
 
 def control_tokens(tokenizer: "TokenizersBackend") -> list[str]:

@@ -1,20 +1,17 @@
 """The words of the prompt. Every string made here starts and ends at a seam."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 
 from engine.prompt.seams import last_seam
 from engine.schema import Question, Text
 
-# Raise it with any change to the prompt's tokens: a calibration holds only for the prompt it was fitted on.
-PROMPT_VERSION = 2
-
+# Calibrations depend on these words. To change one, make it one of the `PromptChoices`.
 SYSTEM = "Judge the evidence by the criterion. Reply with the answer only."
 EVIDENCE = "# Evidence"
 CRITERION = "\n\n# Criterion"
 DEFAULT_INSTRUCTIONS = "Which option fits the evidence best?"
-CUE = "The answer is"
 KEYWORD_CUE = "Keywords:"
 
 # A cache may keep a whole recurrent state at each mark, so there are few.
@@ -78,14 +75,23 @@ def _open_length(text: str) -> int:
     return len(text.rstrip("]}"))
 
 
-def options(question: Question) -> list[str]:
-    """What each label stands for, in the order of the answer's probabilities."""
+def descriptions(question: Question) -> list[Text | None]:
+    """In the order of the answer's probabilities."""
     if question.type == "noul":
         sides = question.criteria or {}
-        return [_described("Yes", sides.get("true")), _described("No", sides.get("false"))]
-    if question.type == "choice":
-        return [_described(_name(key), description) for key, description in question.criteria.items()]
-    return [_written(level) for level in question.criteria]
+        return [sides.get("true"), sides.get("false")]
+    return list(question.criteria.values() if question.type == "choice" else question.criteria)
+
+
+def options(question: Question, unnamed: Collection[int] = ()) -> list[str]:
+    """What each label stands for. unnamed: options whose label is their key, which is then not repeated."""
+    if question.type == "score":
+        return [_written(level) for level in question.criteria]
+    names = ["Yes", "No"] if question.type == "noul" else map(_name, question.criteria)
+    return [
+        _written(description) if description and at in unnamed else _described(name, description)
+        for at, (name, description) in enumerate(zip(names, descriptions(question), strict=True))
+    ]
 
 
 def asking(question: Question) -> str:
@@ -98,6 +104,13 @@ def listed(asked: str, labelled: Iterable[tuple[str, str]]) -> tuple[str, str]:
     lines = [f"{label}. {option}" for label, option in labelled]
     first_label, space, rest = "\n".join(lines).partition(" ")
     return f"{asked}\n{first_label}", space + rest
+
+
+def yes_or_no(asked: str, sides: Sequence[tuple[str, Text | None]]) -> tuple[str, str]:
+    """A yes/no question in two parts, like `listed`. sides: each word and its description, in order."""
+    (first, _), (second, _) = sides
+    lines = [_described(*side) for side in sides] if any(description for _, description in sides) else []
+    return "\n".join([asked, *lines, "Answer"]), f" {first} or {second}."
 
 
 def _described(name: str, description: Text | None) -> str:

@@ -6,6 +6,7 @@ than such a softmax.
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,22 +15,42 @@ from engine.readout.calibration import Calibration
 from engine.schema import Answer, Choice, ChoiceAnswer, NoulAnswer, Question, Score, ScoreAnswer
 
 
+class Correction(NamedTuple):
+    """What a prompt does to one question's mean logits, before any calibration."""
+
+    temperature: float = 1
+    catch_all: int | None = None  # the index of an option such as "other"
+    catch_all_bias: float = 0
+
+    def apply(self, logits: list[float]) -> list[float]:
+        """A weak model shows that no option fits by wavering among them, and not by choosing the catch-all.
+
+        So the catch-all gains its whole bias when the other options tie, and none when one of them is sure.
+        """
+        logits = [logit / self.temperature for logit in logits]
+        if (at := self.catch_all) is not None:
+            others = softmax(logits[:at] + logits[at + 1 :])
+            logits[at] += self.catch_all_bias * (1 - _confidence(others))
+        return logits
+
+
 def read_answers(
     questions: Mapping[str, Question],
     logits: Sequence[Sequence[np.ndarray]],
-    temperatures: Mapping[str, float] | None = None,
+    corrections: Sequence[Correction] | None = None,
     calibration: Calibration | None = None,
 ) -> dict[str, Answer]:
     """`logits[i]` is `[readings][options]` for question `i`, in option order; a noul's is (yes, no)."""
     answers: dict[str, Answer] = {}
-    for (name, question), rows in zip(questions.items(), logits, strict=True):
-        divisor = len(rows) * (temperatures or {}).get(question.type, 1)
-        values = [sum(column) / divisor for column in zip(*(row.tolist() for row in rows), strict=True)]
+    corrections = corrections or [Correction()] * len(questions)
+    for (name, question), rows, correction in zip(questions.items(), logits, corrections, strict=True):
+        values = [sum(column) / len(rows) for column in zip(*(row.tolist() for row in rows), strict=True)]
         if not math.isfinite(sum(values)):
             raise NumericalError(
                 f"The model gave a logit that is not finite for question {name!r}. "
                 "If it runs in float16, use bfloat16 or float32."
             )
+        values = correction.apply(values)
         if calibration and calibration.applies_to(question):
             answer = answer_from(question, softmax(calibration.adjust(question, values)))
             answers[name] = answer.model_copy(update={"x_calibrated": True})
@@ -56,13 +77,18 @@ def answer_from(question: Question, probabilities: list[float]) -> Answer:
 
 
 def _choice(question: Choice, probabilities: list[float]) -> ChoiceAnswer:
-    n, top = len(probabilities), max(probabilities)
     options = list(question.criteria)
     return ChoiceAnswer(
-        choice=options[probabilities.index(top)],
-        confidence=_clamp((n * top - 1) / (n - 1)) if n > 1 else 1.0,
+        choice=options[probabilities.index(max(probabilities))],
+        confidence=_confidence(probabilities),
         probabilities=dict(zip(options, probabilities, strict=True)),
     )
+
+
+def _confidence(probabilities: list[float]) -> float:
+    """Of a choice: 0 when all options tie, and 1 when one is certain."""
+    n = len(probabilities)
+    return _clamp((n * max(probabilities) - 1) / (n - 1)) if n > 1 else 1.0
 
 
 def _score(question: Score, probabilities: list[float]) -> ScoreAnswer:

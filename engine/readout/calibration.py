@@ -6,13 +6,14 @@ import math
 from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from engine.datafiles.output import Inputs, check_output, write_output
 from engine.digest import calibration_digest
 from engine.errors import SettingError
+from engine.prompt_choices import PromptChoices, choices_named
 from engine.schema import Question, Setup, option_keys, wording_hash
 
 log = logging.getLogger("engine")
@@ -37,6 +38,10 @@ def _kind(question: Question) -> str:
     return kind_of(question.type, len(option_keys(question)))
 
 
+def _choices_of_setup(fields: dict[str, Any]) -> PromptChoices | None:
+    return choices_named(fields["setup"].prompt) if "setup" in fields else None
+
+
 class _Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -58,6 +63,8 @@ class Calibration(_Stored):
 
     version: Literal[2] = 2
     setup: Setup
+    # How its questions are written. A new fit, or a version 1 file, takes the choices that its setup names.
+    prompt: PromptChoices | None = Field(default_factory=_choices_of_setup)
     max_error: _Share = 0.05
     confidence: _Share = 0.9
     temperatures: dict[_Kind, _Temperature] = {}  # the fit across wordings

@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from engine.readout.answers import read_answers
+from engine.readout.answers import Correction, read_answers
 from engine.readout.calibration import Calibration
 from engine.schema import Question, Response, Setup, Usage
 
@@ -15,7 +15,7 @@ def read_reply(
     rows: Iterable[np.ndarray],
     readings: Sequence[int],
     *,
-    temperatures: Mapping[str, float],
+    corrections: Sequence[Correction] | None,
     calibration: Calibration | None,
     model: str,
     setup: Setup,
@@ -24,7 +24,7 @@ def read_reply(
     """rows: each suffix's label logits. readings: per question, how many consecutive rows are its own."""
     rest = iter(rows)
     logits = [list(islice(rest, count)) for count in readings]
-    answers = read_answers(questions, logits, temperatures, calibration)
+    answers = read_answers(questions, logits, corrections, calibration)
     return Response(
         model=model,
         usage=usage,

@@ -8,7 +8,7 @@ from engine.defaults import MAX_REQUEST_TOKENS
 from engine.digest import digest
 from engine.errors import RequestError
 from engine.prompt import wording
-from engine.prompt.base import Prompt
+from engine.prompt.base import Prompt, full_version
 from engine.prompt.decision.draft import Draft, shared_chars
 from engine.prompt.decision.encoder import FencedEncoder
 from engine.prompt.decision.fences import Fences
@@ -21,6 +21,7 @@ from engine.prompt.orders import option_orders
 from engine.prompt.raw import RawPrompter
 from engine.prompt.tally import Tally, require_within
 from engine.prompt.template import control_tokens
+from engine.readout.answers import Correction
 from engine.runtime.tree import shared_length
 from engine.schema import Question, Request
 
@@ -74,8 +75,7 @@ class DecisionPrompter:
         words = [recipe.template is None, layout.source, sorted(tokenizer.special_tokens_map.items())]
         labels = [self._labels, self._label_ids, self._noul_options]
         name = digest([WRITER_VERSION, words, fences.controls, labels, self.temperatures, self._orders])
-        tokens = digest([tokenizer_hash, encoder.encode(first)])
-        self.version = f"{name}/{tokens[:12]}"
+        self.version = full_version(name, [tokenizer_hash, encoder.encode(first)])
 
     def encode(self, request: Request, max_tokens: int = MAX_REQUEST_TOKENS, *, scope: str = "") -> Prompt:
         """Raises TooLongError as soon as a prompt is over the context, or the tree over `max_tokens`."""
@@ -98,7 +98,10 @@ class DecisionPrompter:
                 fork.add(stem, rest)
                 labels.append(label_ids)
             readings.append(len(labels) - before)
-        return Prompt(fork.prefix, fork.suffixes, labels, readings, draft.marks(listing, fork.prefix))
+        corrections = [Correction(self.temperatures.get(q.type, 1)) for q in request.questions.values()]
+        return Prompt(
+            fork.prefix, fork.suffixes, labels, readings, corrections, draft.marks(listing, fork.prefix)
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text the model reads, control tokens included."""
