@@ -185,7 +185,7 @@ def test_a_questions_file_serves_lines_that_have_none(read):
         TABLE.replace("state", "message"),
         TABLE.replace("yes", "1").replace("no", "0").replace("damp", "1").replace("dry", "0.0"),
         TABLE.replace("yes", "TRUE").replace("no", "False"),
-        TABLE.replace("harm", "harm,notes").replace("damp", "damp,it is pipes"),
+        TABLE.replace("harm", "harm,guess,minutes").replace("damp", "damp,roof,12"),
         TABLE.replace("\nb,", "\nid,state,leak,trade,harm\nb,"),
     ],
 )
@@ -262,6 +262,17 @@ def states(cases):
             "short_description",
             ["VPN is down"],
         ),
+        (
+            "Number,State,Summary\n1,In Progress,VPN down\n2,Awaiting user,No wifi\n",
+            "Summary",
+            ["VPN down", "No wifi"],
+        ),
+        ("Number,State,Summary\n1,Resolved,无法登录\n", "Summary", ["无法登录"]),
+        (
+            "State,Summary\n" + "Waiting for the customer to respond,VPN down\n" * 2,
+            "Summary",
+            ["VPN down"] * 2,
+        ),
         ("number,state,description\n7,In progress,The printer jams\n", "state", ["In progress"]),
         (
             "Ticket,Leak\n1001,The tap drips\n1002,no\n1003,Wet roof\n",
@@ -276,6 +287,18 @@ def test_a_table_with_two_readings_is_refused_until_the_column_is_named(read, te
     with pytest.raises(SettingError, match="--state-column"):
         read(text, "a.csv")
     assert states(read(text, "a.csv", state_columns=(column,))) == expected
+
+
+def test_a_state_that_is_long_and_varied_is_read_beside_any_other_column(read):
+    texts = [f"The tap in flat {n} has been dripping all week" for n in range(3)]
+    table = "state,notes\n" + "".join(f"{text},{text} and longer\n" for text in texts)
+    assert states(read(table, "a.csv")) == texts
+
+
+def test_a_column_of_mostly_no_may_be_the_text_where_labels_are_not_read(tmp_path):
+    (path := tmp_path / "a.csv").write_text("Ticket,Refund\nT-1,No\nT-2,No\nT-3,I want my money back\n")
+    with pytest.raises(SettingError, match="cannot tell which column of 'Ticket', 'Refund'"):
+        read_rows(path, read_questions(EXAMPLES / "questions.json"))
 
 
 def test_whatever_the_cells_hold_a_table_gives_all_its_rows_or_is_refused(read):
@@ -300,6 +323,28 @@ def test_whatever_the_cells_hold_a_table_gives_all_its_rows_or_is_refused(read):
 def test_quotation_marks_never_merge_the_rows_of_a_plain_tsv(read, text):
     with pytest.raises(SettingError, match="line 2: quotation marks join this line and line 4"):
         read(text, "a.tsv")
+
+
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize(
+    "text", ['id,state\n9,"Hello\n10,x\n11,15"\n', 'id,state,leak\nT-1,"Hello,no\nT-2,x,yes\nT-3,15",no\n']
+)
+def test_nor_those_of_a_csv_that_was_written_without_quoting(read, text, separator):
+    with pytest.raises(SettingError, match="line 2: quotation marks join this line and line 4"):
+        read(text.replace(",", separator), "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "state"),
+    [
+        ('id,state\n1,"Hello\nThanks, Bo"\n', "Hello\nThanks, Bo"),
+        ('"id","state"\n"1","It cost\n3,50"\n', "It cost\n3,50"),
+        ('id;state;leak;harm\n1;"Drips; a lot\nall day";yes;damp\n', "Drips; a lot\nall day"),
+        ('state\n"1\n2"\n', "1\n2"),
+    ],
+)
+def test_a_quoted_text_may_hold_lines_and_separators(read, text, state):
+    assert states(read(text, "a.csv")) == [state]
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,9 @@ def expected_header(questions: Questions, reading: Reading) -> Expected:
     return Expected(reading.state_columns, weight, f"{_ADVICE}, and add a header if there is none")
 
 
-def choose_columns(header: list[str], sample: Sample, questions: Questions, reading: Reading) -> Columns:
+def choose_columns(
+    header: list[str], sample: Sample, questions: Questions, reading: Reading, *, labelled: bool
+) -> Columns:
     free = {at: name for at, name in enumerate(header) if name}
 
     def require(option: str, name: str) -> int:
@@ -96,7 +98,11 @@ def choose_columns(header: list[str], sample: Sample, questions: Questions, read
             raise SettingError(f"there is a 'state' column, and also 'state.NAME' columns. {_ADVICE}")
         state = _fields(fields)
     else:
-        texts = [at for name, at in labels.items() if _label_share(questions[name], sample, at) < 0.5]
+        # A caller that reads the labels names each bad one. To any other, one stray text is the only sign.
+        least = 0.5 if labelled or plain is not None else 1
+        texts = [at for name, at in labels.items() if _label_share(questions[name], sample, at) < least]
+        if plain is not None:  # a column of answers, under whatever name, is not the state
+            free = {at: name for at, name in free.items() if not _holds_labels(questions, sample, at)}
         state = _only_state(header, sample, plain, list(free), texts)
     return Columns(header, state, identity, labels)
 
@@ -119,19 +125,15 @@ def _only_state(
     """`plain` is the column named 'state'. `texts` are named after a question, but do not hold its labels."""
     if plain is None:
         # A column with no letters in it may be a ticket number, beside a text that was not exported.
-        if len(free) == 1 and not texts and (_letters(sample, free[0]) or not _filled(sample, free[0])):
+        if len(free) == 1 and not texts and (_has_letters(sample, free[0]) or not _filled(sample, free[0])):
             return free[0]
         candidates = sorted(free + texts)
         candidates = candidates if len(candidates) > 1 else list(range(len(header)))
     else:
-        # In an export from a tracker or an address book, "State" is a status or a region.
-        cells = _filled(sample, plain)
-        if cells and sum(map(len, cells)) > STATUS_CHARS * len(cells):
+        rivals = [at for at in free + texts if _has_letters(sample, at)]
+        if not (rivals and _could_be_status(_filled(sample, plain))):
             return plain
-        own = _letters(sample, plain)
-        if not (wordier := [at for at in free + texts if _letters(sample, at) > own]):
-            return plain
-        candidates = sorted([plain, *wordier])
+        candidates = sorted([plain, *rivals])
     names = listed([header[at] for at in candidates])
     note = (
         f" ({listed([header[at] for at in texts])} has a question's name, but not its labels)"
@@ -156,8 +158,17 @@ def _filled(sample: Sample, at: int) -> list[str]:
     return [text for cells in sample if (text := cell_text(cells[at]))]
 
 
-def _letters(sample: Sample, at: int) -> int:
-    return sum(sum(map(str.isalpha, text[:1000])) for text in _filled(sample, at))
+def _could_be_status(cells: list[str]) -> bool:
+    """In an export from a tracker or an address book, "State" is a status or a region: short, or repeated."""
+    return sum(map(len, cells)) <= STATUS_CHARS * len(cells) or 2 * len(set(cells)) <= len(cells)
+
+
+def _has_letters(sample: Sample, at: int) -> bool:
+    return any(any(map(str.isalpha, text[:1000])) for text in _filled(sample, at))
+
+
+def _holds_labels(questions: Questions, sample: Sample, at: int) -> bool:
+    return any(_label_share(question, sample, at) == 1 for question in questions.values())
 
 
 def _label_share(question: Question, sample: Sample, at: int) -> float:

@@ -1,6 +1,7 @@
 """CSV and TSV files."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -12,7 +13,6 @@ from engine.errors import SettingError
 
 HEADER_WITHIN = 20  # lines
 _SEPARATORS = ",;\t|"
-_OFTEN_UNQUOTED = "\t|"  # many programs write these with no quoting, so a quotation mark may be plain text
 
 
 class _Split(NamedTuple):
@@ -103,16 +103,12 @@ def _rows(path: Path, lines: Iterator[str], separator: str, line: int) -> Iterat
     width = 0  # of the header
     try:
         for cells in csv.reader(remembered(), delimiter=separator, skipinitialspace=True, strict=True):
-            if (
-                len(spanned) > 1
-                and separator in _OFTEN_UNQUOTED
-                and _could_be_rows(spanned, separator, width)
-            ):
+            if len(spanned) > 1 and _could_be_rows(spanned, separator, width):
                 raise BadRow(
                     path,
                     line,
                     f"quotation marks join this line and line {line + len(spanned) - 1} into one row, "
-                    "but each line could be a row of its own; save the table as CSV with commas",
+                    "but each line could be a row; save the table with commas and every cell quoted",
                 )
             yield line, _trimmed(cells)
             width = width or len(cells)
@@ -126,7 +122,14 @@ def _rows(path: Path, lines: Iterator[str], separator: str, line: int) -> Iterat
 
 
 def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
-    counts = [line.count(separator) + 1 for line in lines if line.strip()]
+    """Some programs write no quoting, so a quotation mark may be plain text."""
+    lines = [line for line in lines if line.strip()]
+    counts = [line.count(separator) + 1 for line in lines]
+    if separator in ",;" and not (width > 1 and set(counts) == {width}):  # quoted prose holds these too
+        return False
+    if separator == ",":  # so often, that the lines must also start alike, as T-7 and T-8 do
+        starts = {re.sub(r"\d+", "0", line.partition(",")[0]) for line in lines}
+        return len(starts) == 1 and "0" in starts.pop()
     quotes_a_separator = sum(counts) - len(counts) >= width
     return (quotes_a_separator or width == 1) and all(min(2, width) <= count <= width for count in counts)
 

@@ -78,7 +78,7 @@ def read_rows(
     first = list(islice(table.records, SAMPLE_ROWS))
     sample = [record.cells for record in first if not record.fault]
     try:
-        columns = choose_columns(table.header, sample, questions, reading)
+        columns = choose_columns(table.header, sample, questions, reading, labelled=labelled)
         if labelled:
             refuse_misspelt_labels(columns, sample, questions)
     except SettingError as error:
