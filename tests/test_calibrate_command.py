@@ -253,6 +253,27 @@ def test_answers_that_a_calibration_left_alone_are_fitted_without_its_file(use):
     ]
 
 
+def test_a_partly_calibrated_reply_that_a_released_client_logged_is_not_taken_for_raw():
+    fitted = Calibration(setup=OTHER, questions={wording_hash(ANGRY): Entry(id="angry", temperature=0.1)})
+    recorded = Recorded(Scripted(calibration=fitted, raw=True, risky=timid, angry=shy), "receipts.jsonl")
+    recorded.system_one("0", {"risky": RISKY, "angry": ANGRY})
+    receipt = json.loads(Path("receipts.jsonl").read_text())
+    for answer in receipt["answers"].values():
+        del answer["calibrated"]
+    Path("receipts.jsonl").write_text(json.dumps(receipt, separators=(",", ":")) + "\n")
+    add_labels("receipts.jsonl", [(receipt["id"], True, name) for name in ("risky", "angry")])
+    cases = read_cases("receipts.jsonl")
+    assert not cases[0].logged.calibrated
+    with pytest.raises(SettingError, match="already calibrated"):
+        logged(cases)
+    with pytest.raises(SettingError, match=r"1: .* of 'angry'\n  2: .* of 'risky'"):
+        logged(cases, old=fitted)
+    for number, expected in enumerate([(OTHER, "angry", shy("0")), (SETUP, "risky", timid("0"))], 1):
+        answers, setup = logged(cases, number, fitted)
+        [row] = rows_of(answers)
+        assert (setup, row.question, pytest.approx(row.probabilities)) == expected
+
+
 @pytest.mark.parametrize("args", [[], ["--url", "http://127.0.0.1:9"], ["--model", "any"]])
 @pytest.mark.parametrize("logged_as", [0, 1])
 def test_the_calibration_that_a_log_names_is_never_replaced(use, args, logged_as):
@@ -293,7 +314,7 @@ def test_setups_are_never_mixed(use):
     write_receipts(range(20))
     file = write_receipts(range(30), setup=OTHER)
     for choice in ([], ["--setup", 3]):
-        with pytest.raises(SettingError, match=r"1: .*float32.*20 labels\n  2: .*bfloat16.*30 labels"):
+        with pytest.raises(SettingError, match=r"1: .*float32.*20 labels.*\n  2: .*bfloat16.*30 labels"):
             calibrate(file, *choice)
     assert json.loads(calibrate(file, "--setup", 2, "--json"))["overall"]["labels"] == 30
     assert Calibration.load("calibration.json").setup == OTHER

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from scipy.stats import binom
 
 from engine import Choice, Noul, Score, SettingError
-from engine.digest import calibration_digest, digest
+from engine.digest import digest
 from engine.evaluation import metrics
 from engine.evaluation.cases import Scored
 from engine.evaluation.fitting import Finding, calibrated, fit
@@ -187,10 +187,9 @@ def test_a_flawless_sample_gives_no_more_certainty_than_its_size_supports(count)
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_the_digest_of_a_files_json_is_that_of_the_loaded_file(tmp_path, version):
+def test_the_digest_covers_the_temperatures_that_apply_however_numbers_are_written(tmp_path, version):
     stored = STORED.model_dump(exclude_none=True) | {"version": version}
     (path := tmp_path / "c.json").write_text(json.dumps(stored).replace(".0,", ","))
-    assert calibration_digest(json.loads(path.read_text())) == Calibration.load(path).digest
     assert (Calibration.load(path).digest == STORED.digest) == (version == 2)
 
 

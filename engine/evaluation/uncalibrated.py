@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from engine.datafiles.table import listed
 from engine.errors import SettingError
 from engine.evaluation.cases import Answered, Case, logged_answers
 from engine.evaluation.metrics import labelled
@@ -47,12 +48,12 @@ def logged(
     if number is None and len(by_setup) == 1:
         number = 1
     if number is None or not 1 <= number <= len(by_setup):
-        listed = "".join(
+        setups = "".join(
             f"\n  {at}: {own[0].model} ({setup.revision}), {setup.precision}, prompt {setup.prompt}: "
-            f"{_labels(own):,} labels"
+            f"{_labels(own):,} labels of {_questions(own)}"
             for at, (setup, own) in enumerate(by_setup.items(), 1)
         )
-        raise SettingError(f"a calibration is for one setup. Choose one of these with --setup N:{listed}")
+        raise SettingError(f"a calibration is for one setup. Choose one of these with --setup N:{setups}")
     if unusable := _labels(answers) - sum(map(_labels, by_setup.values())):
         log.warning(
             f"left out {unusable:,} labels whose answers name no setup, "
@@ -66,15 +67,17 @@ def _undone(answer: Answered, old: Calibration) -> list[Answered]:
     """In two parts: a calibrated question was written in the calibration's own prompt, which may be older."""
     if (applied := old.by_digest.get(answer.calibration or "")) is None:
         return [answer]
-    undone = []
-    for row in answer.rows:
-        if row.calibrated:
+    undone, left_alone = [], []
+    for row in answer.rows:  # the file decides, as receipts from 0.1.0 have no flag for each answer
+        if applied.applies_to_wording(row.wording, row.type, len(row.options)):
             scores = applied.undo_wording(row.wording, row.type, row.probabilities)
             undone.append(replace(row, probabilities=softmax(scores), calibrated=False))
+        else:
+            left_alone.append(replace(row, calibrated=False))
     plain = replace(answer, calibrated=False, calibration=None)
     return [
         replace(plain, rows=undone, setup=answer.setup and old.setup),
-        replace(plain, rows=[row for row in answer.rows if not row.calibrated]),
+        replace(plain, rows=left_alone),
     ]
 
 
@@ -94,3 +97,7 @@ def _setup_of(answers: list[Answered]) -> Setup:
 
 def _labels(answers: list[Answered]) -> int:
     return sum(len(labelled(answer.rows)) for answer in answers)
+
+
+def _questions(answers: list[Answered]) -> str:
+    return listed(sorted({row.question for answer in answers for row in labelled(answer.rows)}))

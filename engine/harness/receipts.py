@@ -179,12 +179,16 @@ def _decisions(line: int, record: Wire, labels: Mapping[tuple[str, str], str]) -
             entry["confidence"],
             entry["threshold"],
             labels.get((record["id"], name)),
-            entry.get("calibrated", (source or record)["calibrated"]),
+            entry.get("calibrated", _may_be_calibrated(source or record)),
             entry.get("numbers"),
         )
     for source, answers in groups.values() or [({}, {})]:
         questions = {name: record["questions"][name] for name in answers} if "questions" in record else None
         fields = {"state": None, **record, **source, "line": line, "questions": questions, "answers": answers}
-        if answers:
-            fields["calibrated"] = all(answer.calibrated for answer in answers.values())
+        fields["calibrated"] = fields["calibrated"] and all(answer.calibrated for answer in answers.values())
         yield Decision(*(fields[name] for name in Decision._fields))
+
+
+def _may_be_calibrated(source: Wire) -> bool:
+    """Release 0.1.0 logs only the reply's flag, which is false if a calibration left any answer alone."""
+    return source["calibrated"] or source["calibration"] is not None

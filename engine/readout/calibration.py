@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from engine.datafiles.output import Inputs, check_output, write_output
-from engine.digest import calibration_digest
+from engine.digest import digest
 from engine.errors import SettingError
 from engine.prompt_choices import PromptChoices, choices_named
 from engine.schema import Question, Setup, option_keys, wording_hash
@@ -112,7 +112,8 @@ class Calibration(_Stored):
     @cached_property
     def digest(self) -> str:
         """Of what changes the probabilities. Replies carry it as `x_calibration`."""
-        return calibration_digest(self.model_dump())
+        entries = [(wording, [entry.temperature, entry.bias]) for wording, entry in self.questions.items()]
+        return digest([sorted(self.temperatures.items()), sorted(entries)])
 
     @cached_property
     def by_digest(self) -> "dict[str, Calibration]":
