@@ -347,6 +347,16 @@ def test_a_run_of_version_1_resumes_and_its_lines_gain_their_rows(released, name
     assert "Resuming: 4 of 4" in command(*arguments, out).stderr
 
 
+def test_a_run_begun_under_the_released_prompt_is_refused_and_kept(released):
+    arguments, out, old = released
+    record = Path(f"{out}.run")
+    record.write_text(before := record.read_text().replace('"prompt":null', '"prompt":"2/orders=default"'))
+    out.write_text(stopped := old[0] + old[1][:30])
+    with pytest.raises(SettingError, match=r"different prompt .* That release can still finish it"):
+        command(*arguments, out)
+    assert (out.read_text(), record.read_text()) == (stopped, before)
+
+
 @pytest.mark.parametrize("kept", [[0, 2], [1, 2], [0, 1, 3]])
 def test_lines_of_version_1_that_have_shifted_are_refused(released, kept):
     arguments, out, old = released

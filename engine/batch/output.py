@@ -92,6 +92,12 @@ class Output:
 
     def begin(self, origin: Origin) -> None:
         if self._origin is not None and (changed := changes(self._origin, origin)):
+            is_old = self._record is not None and self._record.forkscore_batch < VERSION
+            if is_old and self._origin.get("prompt") != origin.get("prompt"):
+                changed += (
+                    ". An earlier release began it, which had another default prompt and another fingerprint "
+                    "for the same model. That release can still finish it"
+                )
             raise self._refusal(f"was begun with a different {changed}")
         if not self._is_tidy:
             self._rewrite()
