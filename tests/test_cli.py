@@ -163,7 +163,7 @@ def test_show_prompt_follows_the_prompt_options_and_shows_each_prompt_once(
 ):
     def load(model, **given):
         assert (model, given) == ("m", {"template": Path("t"), "orders": 2, **options})
-        prompt = Prompt([0], [[1], [1], [2], [2], [3, 4], [5]], [], [2, 3, 1], [])
+        prompt = Prompt([0], [[1], [1], [2], [2], [3, 4], [5]], [], [2, 3, 1], [], [])
         return SimpleNamespace(encode=lambda _: prompt, decode=str)
 
     monkeypatch.setattr("engine.files.load_prompter", load)

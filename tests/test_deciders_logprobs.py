@@ -8,6 +8,7 @@ from serving import tiny_engine
 
 from engine import ModelError, SettingError, files
 from engine.prompt import Prompt
+from engine.readout.answers import Correction
 from engine.readout.calibration import Calibration
 from engine.schema import parse_request
 
@@ -77,9 +78,9 @@ def test_a_logprobs_reply_names_its_prompt_and_takes_only_its_own_calibration(se
 
 def test_a_logprobs_server_is_read_as_the_prompt_options_say(server, connect, monkeypatch):
     labels = list(range(100, 140))  # twice as many as a reply lists
-    prompt = Prompt([1], [[2], [3]], [labels, labels[::-1]], [2], [])
+    prompt = Prompt([1], [[2], [3]], [labels, labels[::-1]], [2], [Correction(temperature=0.5)], [])
     raw = tiny_engine().prompter.raw
-    prompter = SimpleNamespace(encode=lambda _: prompt, raw=raw, version="v", temperatures={"choice": 0.5})
+    prompter = SimpleNamespace(encode=lambda _: prompt, raw=raw, version="v")
     monkeypatch.setattr(files, "load_prompter", lambda _, template, orders: prompter)
     peer = server(completions("vllm", labels))
     colours = {"colour": {"type": "choice", "criteria": dict.fromkeys(map(str, labels))}}

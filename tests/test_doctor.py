@@ -28,7 +28,7 @@ class Fake:
 
     def __init__(self, skill=9.0, first=0.0, prose=-9.0, leak=0.0, orders=2, dtype="float32", quantized=None):
         self.skill, self.first, self.prose, self.leak, self.orders = skill, first, prose, leak, orders
-        self.prompter = SimpleNamespace(encode=self.encode, temperatures={})
+        self.prompter = SimpleNamespace(encode=self.encode)
         self.facts = SimpleNamespace(weight_bytes=1_500_000_000, quantized=quantized)
         self.setup = SimpleNamespace(precision=dtype)
         self.calls = []
@@ -41,7 +41,7 @@ class Fake:
             for order in [given, given[::-1]][: self.orders]:
                 suffixes.append([len(keys), order[keys.index(right)]])
                 labels.append(order)
-        return Prompt([7], suffixes, labels, [self.orders] * len(request.questions), [])
+        return Prompt([7], suffixes, labels, [self.orders] * len(request.questions), [], [])
 
     def next_token_logits(self, prompts, token_ids, scope):
         self.calls.append((len(prompts), scope))
@@ -61,7 +61,7 @@ def report_on(engine):
 def doctor(monkeypatch):
     """Runs the command, lending it engines in turn. An exception in place of one is raised by its load."""
 
-    def run(*args, engines):
+    def run(*args, engines, model="any"):
         waiting, loads, held = list(engines), [], []
 
         @contextmanager
@@ -75,7 +75,7 @@ def doctor(monkeypatch):
             held.clear()
 
         monkeypatch.setattr(Engine, "load", load)
-        result = CliRunner().invoke(app, ["doctor", "--model", "any", *args], catch_exceptions=False)
+        result = CliRunner().invoke(app, ["doctor", "--model", model, *args], catch_exceptions=False)
         return SimpleNamespace(code=result.exit_code, out=result.stdout, loads=loads)
 
     return run
@@ -114,7 +114,7 @@ def test_a_prompt_that_is_read_by_letters_and_by_words_counts_both():
             prompt = super().encode(request)
             suffixes = [suffix for suffix in prompt.suffixes for _ in range(2)]
             labels = [ids for letters in prompt.labels for ids in (letters, [PROSE] * len(letters))]
-            return Prompt(prompt.prefix, suffixes, labels, [2 * count for count in prompt.readings], [])
+            return Prompt(prompt.prefix, suffixes, labels, [2 * count for count in prompt.readings], [], [])
 
     answers = report_on(Wordy(skill=30, prose=30)).answers
     assert (answers.least_label_mass, answers.first_option_bias) == pytest.approx((1, 0), abs=1e-6)
@@ -172,7 +172,7 @@ def test_drift_that_cannot_be_measured_says_why(doctor, second, reason):
 
 def test_a_decider_that_is_not_loaded_here_is_refused(doctor):
     with pytest.raises(SettingError, match="doctor needs a hub id or a folder"):
-        doctor("--model", "null", engines=[])
+        doctor(model="null", engines=[])
 
 
 @pytest.mark.parametrize("path", [[], ["--generic"]])

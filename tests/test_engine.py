@@ -77,7 +77,11 @@ def test_answers_are_transformers_label_probabilities(smol):
     assert np.abs(smol.next_token_logits(whole, range(smol.vocab)).numpy() - logits).max() < 1e-3
     readings = (row[ids] for row, ids in zip(logits, prompt.labels, strict=True))
     means = (np.mean(list(islice(readings, count)), axis=0) for count in prompt.readings)
-    leak, trade, harm = (torch.tensor(mean).softmax(0).tolist() for mean in means)
+    scaled = (torch.tensor(mean) / temperature for mean, temperature in zip(means, (1, 1, 2), strict=True))
+    leak, trade, harm = (each.softmax(0).tolist() for each in scaled)
+    # The last trade is a catch-all, which gains as much as the other two fail to part.
+    gain = np.exp(1.5 * (1 - abs(trade[0] - trade[1]) / (trade[0] + trade[1])))
+    trade = (np.multiply(trade, [1, 1, gain]) / (1 + (gain - 1) * trade[2])).tolist()
     reply = smol.system_one(STATE, QUESTIONS)
     assert_same(probabilities(reply), {"leak": leak[:1], "trade": trade, "harm": harm})
     assert reply.model == SMOL

@@ -167,7 +167,7 @@ def test_any_traffic_gets_right_answers_in_bounded_memory(decoder, family, seed,
     rng, before = random.Random(seed), held_bytes()
     scheduler = scheduler_for(decoder, rng.choice([40, 150, 600]), [0, 200_000, 600_000, ROOMY][seed])
     if ahead:  # as on a GPU, a pass is collected only after the next is launched
-        scheduler.runner = SimpleNamespace(runs_ahead=True, launch=scheduler.runner.launch)
+        scheduler.runner = SimpleNamespace(runs_ahead=True, graph_passes=0, launch=scheduler.runner.launch)
     states, jobs = [tokens(140, seed)], {}
     for _ in range(25):
         state = rng.choice(states)
