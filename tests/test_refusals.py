@@ -112,6 +112,8 @@ ORDINARY = {name: config for name, (config, *_) in MODELS.items()} | {
     ),
     "Qwen3": OLD | WINDOW | UNSLOTH | {"model_type": "qwen3", "rope_scaling": YARN},
     "Qwen2.5": OLD | WINDOW | {"model_type": "qwen2", "use_mrope": False},
+    "Qwen2.5, tuned": OLD | {"model_type": "qwen2", "keys_to_ignore_at_inference": ["past_key_values"]},
+    "Llama, tuned": OLD | {"model_type": "llama", "flash_attn": True, "use_memory_efficient_attention": True},
     "SmolLM2": OLD
     | {"model_type": "llama", "is_llama_config": True, "rope_interleaved": False}
     | {"transformers.js_config": {"kv_cache_dtype": {"fp16": "float16"}}},
@@ -120,6 +122,7 @@ ORDINARY = {name: config for name, (config, *_) in MODELS.items()} | {
     "Mistral": OLD | {"model_type": "mistral", "sliding_window": None, "head_dim": 128},
     "Gemma 2": GEMMA | {"model_type": "gemma2", "hidden_act": "gelu", "sliding_window_size": 4096},
     "Gemma 3": UNSLOTH | {"model_type": "gemma3", "mm_tokens_per_image": 256, "text_config": GEMMA3},
+    "Gemma 3n": OLD | {"model_type": "gemma3n_text", "query_pre_attn_scalar": 256},
     "GPT-2": {"model_type": "gpt2", "n_ctx": 1024, "task_specific_params": {"text-generation": {"a": 1}}},
 }
 

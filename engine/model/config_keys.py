@@ -29,12 +29,13 @@ _HARMLESS = re.compile(
     | prefix | finetuning_task | tokenizer_.* | language_model_only | is_llama_config | torchscript
     # Training, and draft layers.
     | .*(dropout|pdrop|loss|initializer).* | gradient_checkpointing.* | pretraining_tp | mtp_.*
-    | output_(attentions|router_logits) | num_nextn_predict_layers
+    | output_(attentions|router_logits) | num_nextn_predict_layers | keys_to_ignore_at_inference
     # Tokens and lengths.
     | .*token_(ids?|index) | (original_)?max_position_embeddings | max_seq(uence)?_len(gth)? | seq_length
     | model_max_length
     # Precision, and the choice of kernels.
-    | .*dtype | use_bfloat16 | .*_in_fp32 | (attn|experts)_implementation | use_flash_att.*
+    | .*dtype | use_bfloat16 | .*_in_fp32 | (attn|experts)_implementation | (use_)?flash_att.*
+    | use_memory_efficient_attention
     # Shapes, which the tensors have to match.
     | .*intermediate_size | (attention_|mlp_|qkv_)?bias | multiple_of | ffn_dim_multiplier
     # Read by transformers or by the tree pass all the same.
@@ -58,6 +59,7 @@ _USUAL_VALUES: dict[str, tuple[object, ...]] = {
     "norm_topk_prob": (True,),
     "output_gate_type": ("silu", "swish"),
     "position_embedding_type": ("rope",),
+    "query_pre_attn_scalar": (256,),  # Gemma 3n's configs have it, and its attention is unscaled
     "rope_interleaved": (False,),
     "tie_encoder_decoder": (False,),
     "use_bidirectional_attention": (False, "vision"),
