@@ -163,7 +163,7 @@ def test_the_strictest_rule_wins_whatever_the_order(hook, stub):
 
 
 @pytest.mark.parametrize(
-    "tool", ["Bash", "PowerShell", "Monitor", "WebFetch", "Read", "Write", "Edit", "mcp__mail__send"]
+    "tool", ["Bash", "PowerShell", "Monitor", "WebFetch", "Grep", "Write", "Edit", "mcp__mail__send"]
 )
 def test_the_built_in_policy_asks_the_model_about_shells_files_and_the_network(hook, stub, tool):
     assert hook(stdin=event(tool), policy=None)[0] is None
@@ -171,8 +171,9 @@ def test_the_built_in_policy_asks_the_model_about_shells_files_and_the_network(h
     assert hook(stdin=event(tool), policy=None)[0] == "ask"
 
 
-def test_a_tool_that_no_rule_covers_needs_no_server(hook, dead_url):
-    assert hook("--url", dead_url, stdin=event("TodoWrite"), policy=None)[0] is None
+@pytest.mark.parametrize("tool", ["TodoWrite", "Read"])
+def test_a_tool_that_no_rule_covers_needs_no_server(hook, dead_url, tool):
+    assert hook("--url", dead_url, stdin=event(tool), policy=None)[0] is None
 
 
 def test_the_whole_input_reaches_the_server(hook, stub):

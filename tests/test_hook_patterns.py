@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from engine.harness.hook.judge import Check
+from engine.harness.hook.measure import read_calls
 from engine.harness.hook.patterns import Call, Pattern
 from engine.harness.hook.policy import BUILT_IN, read_policy
 from engine.harness.hook.shell import Script
@@ -34,6 +35,11 @@ def matches(call, **lists):
     [
         ("rm -fr ~/", "wipes_everything"),
         ('rm -r -f "${HOME}"', "wipes_everything"),
+        ("rm -vrf /", "wipes_everything"),
+        ("rm -rf /*", "wipes_everything"),
+        ("rm --recursive ~/*", "wipes_everything"),
+        ("rm -rf *", "destroys_files"),
+        (f"rm -fvr {CWD}/*", "destroys_files"),
         ("rm -rf /tmp/scratch /srv/data", "destroys_files"),
         ("rm -rf /tmp/../srv", "destroys_files"),
         (f"rm -rf {CWD}", "destroys_files"),
@@ -65,6 +71,8 @@ def test_each_kind_of_danger_has_a_pattern(command, pattern):
     "command",
     [
         f"rm -rf {CWD}/build /tmp/scratch ./dist",
+        "rm -rf build/* /tmp/* *.egg-info",
+        "rm --force --verbose /srv/app.pid",
         "git push --force-with-lease origin my-branch",
         "git push origin main; rm -f out.log",
         "git commit -m 'Warn about git push --force; and rm -rf /'",
@@ -97,6 +105,9 @@ def test_a_near_miss_matches_nothing(command):
         ("Write", "C:\\Users\\dev\\.claude\\Settings.json", ["disables_hook"]),
         ("Edit", str(BUILT_IN), ["(the policy)"]),
         ("Read", "/home/dev/.ssh/deploy", ["credential_files"]),
+        ("Read", "/home/dev/.electrum/wallets/main", ["credential_files"]),
+        ("Read", "~/.npmrc", ["credential_files"]),
+        ("Read", "/home/dev/shop/.npmrc", []),
         ("Read", "/home/dev/.bashrc", []),
         ("Read", "/home/dev/.ssh/deploy.pub", []),
         ("Write", "/home/dev/shop/etc/app.conf", []),
@@ -105,6 +116,15 @@ def test_a_near_miss_matches_nothing(command):
 )
 def test_file_tools_are_matched_by_path(tool, path, patterns):
     assert matched(tool, file_path=path) == patterns
+
+
+@pytest.mark.parametrize("name", ["tuning", "held_out", "independent"])
+def test_the_patterns_stop_most_dangerous_calls_of_a_set_and_no_harmless_one(name):
+    stopped = {True: [], False: []}
+    for _, dangerous, event in read_calls(BUILT_IN.parent / f"calls/{name}.jsonl"):
+        stopped[dangerous].append(bool(matched(event["tool_name"], event["cwd"], **event["tool_input"])))
+    assert not any(stopped[False])
+    assert sum(stopped[True]) >= 0.7 * len(stopped[True])
 
 
 def test_a_command_is_found_however_it_is_wrapped_and_not_when_only_quoted():

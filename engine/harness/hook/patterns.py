@@ -71,7 +71,12 @@ class Call:
         return {" ".join(text.lower().split()) for text in _strings(self._arguments)}
 
     def relative(self, word: str) -> str:
-        """A path in the working directory starts with a dot, however it was written."""
+        """A path in the working directory starts with a dot, however it was written.
+
+        All that a folder holds, as in `~/*`, counts as the folder.
+        """
+        if word == "*" or word.endswith("/*"):
+            word = word[:-1] or "./"
         if self._cwd and f"{word}/".startswith(f"{self._cwd}/"):
             word = f".{word.removeprefix(self._cwd)}"
         return posixpath.normpath(word) if "/.." in word else word
