@@ -17,6 +17,7 @@ from serving import PATIENCE, load_tiny, serving, tiny_engine, url
 
 from engine import Noul
 from engine.cli import main
+from engine.evaluation.cases import read_cases
 from engine.harness.hook.judge import MAX_BYTES, choose_decider
 from engine.harness.hook.measure import read_calls
 from engine.harness.hook.policy import BUILT_IN
@@ -454,6 +455,8 @@ def test_a_pattern_leaves_a_receipt_that_names_it(hook):
     hook("--receipts", "receipts", "--keep-state", policy=PATTERNS.replace('"ask"', '"deny"'))
     (receipt,) = read_decisions("receipts")
     assert (receipt.action, receipt.context["patterns"], receipt.state) == ("deny", ["deletes"], STATE)
+    hook("--receipts", "receipts", "--keep-state")
+    assert [case.request is not None for case in read_cases("receipts")][-1:] == [True]
 
 
 def test_a_policy_guards_its_own_file(hook, tmp_path):

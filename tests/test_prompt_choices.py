@@ -13,7 +13,7 @@ from engine.cli.commands import app
 from engine.evaluation.cases import read_cases
 from engine.evaluation.uncalibrated import logged
 from engine.files import load_prompter
-from engine.harness import Recorded
+from engine.harness import Gate, Recorded
 from engine.harness.labels import add_labels
 from engine.harness.receipts import read_decisions
 from engine.prompt_choices import DEFAULT_CHOICES
@@ -51,7 +51,20 @@ def test_a_released_file_gives_its_old_numbers_and_leaves_other_questions_alone(
     assert not reply.answers["money"].x_calibrated and reply.x_setup == plain.x_setup
 
 
-def test_so_does_one_fitted_under_a_template(tmp_path):
+def test_a_gate_acts_on_a_released_files_threshold(tmp_path, smol):
+    stored = json.loads(OLD.read_bytes())
+    for entry in stored["questions"].values():
+        entry["threshold"] = 0.5
+    (path := tmp_path / "old.json").write_text(json.dumps(stored))
+    fitted, urgent = Calibration.load(path), Noul(instructions=FITTED["urgent"]["instructions"])
+    table = [("yes", fitted, "page"), ("no", fitted, "queue")]
+    with load(path) as engine:
+        verdict = Gate(engine, "urgent", urgent, table, on_error="review").decide(STATE)
+    assert verdict.action == ("page" if RELEASED["built-in"]["urgent"][0] > 0.5 else "queue")
+    assert Gate(smol, "urgent", urgent, table, on_error="review").decide(STATE).action == "review"
+
+
+def test_a_released_file_gives_its_old_numbers_under_a_template(tmp_path):
     (tmp_path / "own.jinja").write_text(RELEASED["template source"])
     expected = RELEASED["template"]
     with load(STORED / "calibration-1-template.json", template=tmp_path / "own.jinja") as engine:

@@ -247,7 +247,7 @@ def _logged(case: Case, recorded: Any) -> Logged:
 
 def _decided(decision: Decision, state_hash: str) -> Case:
     request = None
-    if decision.state is not None:
+    if decision.state is not None and decision.questions:  # a hook's pattern decides with no question
         # A request that was refused as invalid has a receipt too.
         with suppress(RequestError) if decision.error else nullcontext():
             request = parse_request({"state": decision.state, "questions": decision.questions})

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import SettingError
+from engine.prompt_choices import choices_named
 from engine.readout.calibration import Calibration
 from engine.schema import Setup
 
@@ -26,4 +27,9 @@ def require_calibrated(calibration: Calibration, source: Mapping[str, Any]) -> N
             f"the threshold comes from a calibration that {source['decider']} did not apply; "
             "load the model with that calibration"
         )
-    calibration.require(Setup(**source["setup"]))  # two models' corrections can be the same, such as none
+    setup = Setup(**source["setup"])
+    # The decider names its setup in today's form, and matched an older file to it when it loaded the file.
+    older_choices = calibration.prompt not in (None, choices_named(setup.prompt))
+    if older_choices or setup.prompt.rpartition("/")[0] == calibration.setup.prompt:
+        setup = calibration.setup.model_copy(update={"precision": setup.precision})
+    calibration.require(setup)  # two models' corrections can be the same, such as none
