@@ -120,7 +120,10 @@ def test_a_key_that_is_a_letter_is_its_own_label(prompters):
     assert listings(prompters[None], choice(["a", "A"])) == ["A. a\nB. A", "A. A\nB. a"]
 
 
-@pytest.mark.parametrize("key", ["none of the above", "None_of_these", "OTHER", "something-else"])
+@pytest.mark.parametrize(
+    "key",
+    ["none of the above", "None_of_these", "none_of_above", "None of the above.", "OTHER", "something-else"],
+)
 def test_a_catch_all_ends_every_order_and_gains_only_when_the_others_tie(prompters, key):
     question = choice(["billing", key, "bugs", "delivery"])
     assert all(text.endswith(f"D. {key}") for text in listings(prompters[5], question))

@@ -295,6 +295,13 @@ def test_qwens_template_that_always_thinks_is_refused(qwen, request, monkeypatch
         Prompter(qwen.tokenizer, CONTEXT)
 
 
+def test_a_bos_that_only_tokenizer_json_names_is_kept(tmp_path):
+    folder = save(tmp_path, sentencepiece(), TEMPLATE)
+    (folder / "tokenizer_config.json").write_text("{}")
+    model = Model.load(folder)
+    assert model.ids("")[0] == model.tokenizer.convert_tokens_to_ids("<s>")
+
+
 def test_a_template_that_drops_the_system_turn_still_gets_the_line(tmp_path):
     model = Model.load(save(tmp_path, sentencepiece(), "User: {{ messages[-1].content }}\nBot: "))
     assert f"User: {wording.SYSTEM}\n\n# Evidence" in model.text("")

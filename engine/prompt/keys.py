@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from string import ascii_letters
 
 _CATCH_ALL = re.compile(
-    r"(none|neither) of (the above|these|them|those)|others?|(something|anything) else|out of scope|no match"
+    r"(none|neither) of ((the )?above|these|them|those)"
+    r"|others?|(something|anything) else|out of scope|no match"
 )
 _SEPARATORS = str.maketrans("_-", "  ")
 _YES_NO = (("yes", "no"), ("true", "false"))
@@ -16,8 +17,12 @@ def catch_all(keys: Sequence[str]) -> int | None:
 
     A bare `none` does not count: it is as often a level, as in none, low, high.
     """
-    found = [at for at, key in enumerate(keys) if _CATCH_ALL.fullmatch(key.lower().translate(_SEPARATORS))]
+    found = [at for at, key in enumerate(keys) if _CATCH_ALL.fullmatch(_plain(key))]
     return found[0] if len(found) == 1 and len(keys) > 2 else None
+
+
+def _plain(key: str) -> str:
+    return key.lower().translate(_SEPARATORS).strip(" .")
 
 
 def yes_index(keys: Sequence[str]) -> int | None:

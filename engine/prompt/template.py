@@ -122,8 +122,8 @@ def render_chat(tokenizer: "TokenizersBackend", turns: Iterable[tuple[str, str]]
 
 def added_bos(tokenizer: "TokenizersBackend") -> int | None:
     """The token that the tokenizer puts before a text, if any."""
-    bos = tokenizer.bos_token_id
-    return bos if tokenizer.encode(ANCHOR)[:1] == [bos] else None
+    first = tokenizer.encode(ANCHOR)[0]
+    return None if first == _encode(tokenizer, ANCHOR)[0] else first
 
 
 def with_bos(ids: list[int], bos: int | None) -> list[int]:
