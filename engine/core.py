@@ -83,6 +83,7 @@ class Engine:
         device_map: str | Mapping[str, int | str] | None = None,
         trust_remote_code: bool = False,
         tune: bool = True,
+        graphs: bool = True,
         token_budget: int | None = None,
         cache_bytes: int | None = None,
         max_queue: int = MAX_QUEUE,
@@ -101,6 +102,7 @@ class Engine:
         trust_remote_code: run the Python code that comes with the model.
         tune: build the device's fast path now. Without it, loading is quicker and each
             request slower.
+        graphs: capture CUDA graphs as part of that. They pay only over many requests.
         token_budget: the most tokens in one forward pass; longer work takes several.
         cache_bytes: device memory for prefixes kept across requests; 0 keeps none.
         max_queue: the most short requests in hand at once; more raise `BusyError`.
@@ -116,6 +118,7 @@ class Engine:
             device,
             dtype,
             tune=tune,
+            graphs=graphs,
             token_budget=token_budget,
             cache_bytes=cache_bytes,
             quantize=quantize,

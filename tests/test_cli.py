@@ -138,7 +138,9 @@ def test_flags_stdin_and_file_give_the_engines_wire_response(forkscore, loads, t
 
 def test_ask_passes_its_options_on_and_skips_the_warm_up(forkscore, loads):
     forkscore("ask", *FLAGS, "--model", "m", "--device", "cpu", "--dtype", "float32", "--token-budget", "64")
-    assert loads == [{"model": "m", "device": "cpu", "dtype": "float32", "token_budget": 64, "tune": False}]
+    assert loads == [
+        {"model": "m", "device": "cpu", "dtype": "float32", "token_budget": 64, "tune": True, "graphs": False}
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -226,8 +228,8 @@ def test_the_bars_say_which_answers_were_calibrated(capsys, monkeypatch, script,
 def test_compare_gives_the_other_decider_only_the_placement(forkscore, loads):
     forkscore("ask", *FLAGS, "--model", "a", "--compare", "b", "--device", "cpu", "--calibration", "c")
     assert loads == [
-        {"model": "a", "device": "cpu", "calibration": Path("c"), "tune": False},
-        {"model": "b", "device": "cpu", "tune": False},
+        {"model": "a", "device": "cpu", "calibration": Path("c"), "tune": True, "graphs": False},
+        {"model": "b", "device": "cpu", "tune": True, "graphs": False},
     ]
 
 

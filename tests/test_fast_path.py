@@ -131,13 +131,19 @@ def mock_cuda(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda, "Graphs", MockGraphs)
     tiny(**DEEP).save_pretrained(tmp_path)
 
-    def load(tune=True, quantize=None):
-        settings = Settings.resolve("cpu", "float32", tune=tune, quantize=quantize)
+    def load(tune=True, quantize=None, graphs=True):
+        settings = Settings.resolve("cpu", "float32", tune=tune, quantize=quantize, graphs=graphs)
         monkeypatch.setattr(startup, "Runner", lambda plain, *_: cuda.cuda_runner(plain, settings, 64))
         options = {"tune": False, "quantize": quantize, "token_budget": 64}
         return Engine.load(tmp_path, device="cpu", dtype="float32", **options)
 
     return load
+
+
+def test_mock_cuda_can_stop_at_the_kernels(mock_cuda):
+    with mock_cuda(graphs=False) as engine:
+        assert path_taken(engine, "cuda")["name"] == "triton kernels without graphs"
+        assert engine.facts.fallback is None
 
 
 def test_mock_cuda_counts_its_graphs(mock_cuda):

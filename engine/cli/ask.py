@@ -45,6 +45,7 @@ def ask(
     compare: Annotated[
         str | None, Option(metavar="OTHER", help="Ask this decider too, and show the two side by side.")
     ] = None,
+    tune: options.Tune = True,
     model: options.Model = None,
     url: options.Url = None,
     *,
@@ -69,7 +70,7 @@ def ask(
     for each, its_loading in asked:  # in turn, so that two models need no more memory than one
         if replies:
             gc.collect()
-        with its_loading.open(each, tune=False) as decider:  # one request never earns back the warm-up
+        with its_loading.open(each, tune=tune, graphs=False) as decider:  # a graph would be replayed once
             replies.append((decider.name, decider.system_one(request.state, request.questions)))
     if sys.stdout.isatty() and not as_json:
         from engine.cli.bars import print_bars

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from engine.schema import Response
 
 # These say only where and how fast a local model runs, so other deciders can do without them.
-TUNING = frozenset({"device", "tune", "token_budget", "cache_bytes", "max_queue"})
+TUNING = frozenset({"device", "tune", "graphs", "token_budget", "cache_bytes", "max_queue"})
 # These need only a model's small files, so a logprobs server can be given their prompts.
 PROMPTING = frozenset({"template", "orders", "trust_remote_code"})
 

@@ -25,7 +25,7 @@ def cuda_runner(plain: Decoder, settings: Settings, token_budget: int) -> Runner
         check_kernels(decoder, token_budget, plain.kernels)
     except Exception as error:  # a missing compiler, an unusual chip or shape, a wrong result
         return _fall_back(plain, "the Triton kernels", error)
-    if not settings.tune:
+    if not (settings.tune and settings.graphs):
         return Runner(decoder)
     try:
         runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))

@@ -28,6 +28,7 @@ class Settings:
     generic: bool = False  # run transformers' own model, even where the tree pass could
     device_map: str | Mapping[str, int | str] | None = None
     trust_remote_code: bool = False
+    graphs: bool = True  # whether tuning on CUDA goes on from the kernels to graphs of them
 
     @classmethod
     def resolve(
@@ -36,6 +37,7 @@ class Settings:
         dtype: str,
         *,
         tune: bool = True,
+        graphs: bool = True,
         token_budget: int | None = None,
         cache_bytes: int | None = None,
         quantize: str | None = None,
@@ -68,6 +70,7 @@ class Settings:
             generic,
             device_map,
             trust_remote_code,
+            graphs,
         )
 
 
