@@ -42,7 +42,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> "Tokeniz
     backend.no_truncation()  # a file saved during training can ask for either
     backend.no_padding()
     if isinstance(backend.model, BPE | Unigram):
-        backend.model._resize_cache(0)  # all callers would share this cache of words, and it saves no time
+        backend.model._resize_cache(0)  # a cache of words that every scope would share, and could time
     return tokenizer
 
 
