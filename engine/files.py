@@ -35,8 +35,15 @@ class _Part:
     lora_settings: dict[str, Any]
 
     @classmethod
-    def open(cls, location: str | Path, role: str, trust_remote_code: bool, has_template: bool) -> Self:
-        repo = Repo.open(location, role, code=trust_remote_code)
+    def open(
+        cls,
+        location: str | Path,
+        role: str,
+        trust_remote_code: bool,
+        has_template: bool,
+        revision: str | None = None,
+    ) -> Self:
+        repo = Repo.open(location, role, revision=revision, code=trust_remote_code)
         recipe = Recipe.of_checkpoint(repo.folder, repo.name)
         lora = "" if role == "adapter" or repo.has(_ADAPTER_CONFIG) else None
         if recipe and (named := recipe.settings.adapter):
@@ -84,15 +91,17 @@ class ModelFiles:
         orders: int | None = None,
         trust_remote_code: bool = False,
         *,
+        revision: str | None = None,
         weights: bool = True,
         require_room: Callable[[Source, list[Header]], None] | None = None,
     ) -> Self:
         """Download what is missing. Whatever can be refused is refused before the weights are fetched.
 
+        revision: the commit, tag or branch of `model` on the hub.
         weights: false when the caller has the model's tensors already.
         require_room: raises if such weights could not be loaded.
         """
-        files, repo, tuned = cls._inspect(model, adapter, template, orders, trust_remote_code)
+        files, repo, tuned = cls._inspect(model, adapter, template, orders, trust_remote_code, revision)
         if files.has_tokenizer or files.recipe:
             files.prompter(sys.maxsize)
         if files.source.adapter:
@@ -115,11 +124,12 @@ class ModelFiles:
         template: str | Path | None,
         orders: int | None,
         trust_remote_code: bool,
+        revision: str | None = None,
     ) -> tuple[Self, Repo, _Part | None]:
         """From small files alone. Also returns the repo with the weights, and the part with the LoRA."""
         own = None if template is None else Recipe.of_user(template)
         open_part = partial(_Part.open, has_template=own is not None)
-        named = open_part(model, "model", trust_remote_code)
+        named = open_part(model, "model", trust_remote_code, revision=revision)
         parts = [open_part(named.base, "model", trust_remote_code), named] if named.base else [named]
         repo = parts[0].repo
         repo.require("config.json")
@@ -137,7 +147,12 @@ class ModelFiles:
             recipe.check()
         folder, tuned = next(iter(loras.items()), (None, None))
         return (
-            cls(Source(named.repo.name, repo.folder, folder), recipe, orders, trust_remote_code),
+            cls(
+                Source(named.repo.name, repo.folder, folder, named.repo.commit),
+                recipe,
+                orders,
+                trust_remote_code,
+            ),
             repo,
             tuned,
         )

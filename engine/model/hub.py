@@ -33,7 +33,9 @@ class Repo:
     commit: str | None  # None for a local folder
 
     @classmethod
-    def open(cls, location: str | Path, role: str = "model", *, code: bool = False) -> Self:
+    def open(
+        cls, location: str | Path, role: str = "model", *, revision: str | None = None, code: bool = False
+    ) -> Self:
         """code: also download its Python files."""
         folder, name = Path(location).expanduser(), str(location)
         if name.lower().endswith("gguf") and not (folder / "config.json").is_file():
@@ -41,7 +43,9 @@ class Repo:
         if folder.exists():
             return cls(folder.resolve().name, role, folder, frozenset(), None)
         patterns = _SMALL_FILES + ["*.py"] * code
-        folder = _download(name, role, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_NoBar)
+        folder = _download(
+            name, role, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_NoBar
+        )
         listed: frozenset[str] = frozenset()
         with suppress(CachedRepoTreeNotFoundError):  # offline, in a cache that another client filled
             listed = frozenset(file.path for file in get_cached_repo_tree(name, revision=folder.name))

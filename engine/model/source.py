@@ -9,3 +9,4 @@ class Source:
     name: str  # as replies give it
     folder: Path
     adapter: Path | None = None  # a PEFT LoRA to merge
+    commit: str | None = None  # of `name` on the hub; None for a folder
