@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -44,6 +44,26 @@ app = typer.Typer(
     # Typer's own tracebacks can list local variables, and those hold states and keys.
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"forkscore {version('forkscore')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (ask, serve, batch, evaluate, calibrate, replay, label, mcp, doctor):
     app.command("eval" if command is evaluate else None, cls=_Command)(command)
 
@@ -58,8 +78,19 @@ def hook(context: typer.Context) -> None:
     hook.run(context.args)
 
 
+class _LogFormat(logging.Formatter):
+    """Progress is a plain line. A warning or an error starts with its level."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        return text if record.levelno <= logging.INFO else f"{record.levelname}: {text}"
+
+
 def run() -> None:
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormat())
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("engine").setLevel(logging.INFO)
     # A terminal whose encoding lacks a character shows its escape, as stderr does.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
