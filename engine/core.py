@@ -1,13 +1,15 @@
 """The engine's public class."""
 
 import asyncio
+import logging
+import time
 import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from operator import index
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 
     from engine.files import ModelFiles
 
+log = logging.getLogger("engine")
+
 _T = TypeVar("_T")
 _INLINE_LOGITS = 4096  # reading out more would hold up an event loop
 
@@ -45,6 +49,7 @@ class _Call:
     columns: list[list[int]]  # of each suffix's labels in the job's logits
     readings: list[int]  # suffixes per question
     corrections: list[Correction]
+    calibration: Calibration | None  # the one whose prompt was used
 
 
 class Engine:
@@ -57,11 +62,14 @@ class Engine:
     def __init__(
         self, files: "ModelFiles", worker: Worker, revision: str, max_request_tokens: int = MAX_REQUEST_TOKENS
     ) -> None:
+        from engine.model.revision import sampled_fingerprint
+
         backend, self.name = worker.scheduler, files.source.name
         self.facts = facts = backend.facts
         self.device, self.dtype, self.kernels = facts.device, facts.dtype, facts.kernels
         self.vocab, self.context = facts.vocab, facts.context
-        self.calibration: Calibration | None = None
+        self._calibrated: CalibratedPrompts | None = None
+        self._sampled_revision = cache(partial(sampled_fingerprint, files.source))
         self._files, self._worker, self._revision = files, worker, revision
         self._max_request_tokens = max_request_tokens
         weakref.finalize(self, worker.close)  # also runs at exit
@@ -72,6 +80,7 @@ class Engine:
         cls,
         model: str | Path = DEFAULT_MODEL,
         *,
+        revision: str | None = None,
         device: str = "auto",
         dtype: str = "auto",
         quantize: str | None = None,
@@ -92,6 +101,7 @@ class Engine:
     ) -> Self:
         """Load a model from a hub id or a folder, ready for requests of any length.
 
+        revision: the model's commit, tag or branch on the hub.
         quantize: "nf4" keeps the layers' weights in 4 bits; "int8" and "fp8" multiply in 8, for speed.
         adapter: a PEFT LoRA, as a hub id or a folder, to merge into the weights.
         calibration: a file that `calibrate` wrote for this model, precision and prompt.
@@ -114,6 +124,7 @@ class Engine:
         from engine.runtime.settings import Settings, require_count
         from engine.runtime.startup import require_room, start
 
+        began = time.monotonic()
         settings = Settings.resolve(
             device,
             dtype,
@@ -137,27 +148,57 @@ class Engine:
             template,
             orders,
             trust_remote_code,
+            revision=revision,
             weights=weights is None,
             require_room=partial(require_room, settings),
         )
         worker = Worker(partial(start, files.source, settings, weights), max_queue)
         engine = cls(files, worker, fingerprint(files.source, weights), max_request_tokens)
+        if weights is not None:  # now, since the engine does not keep the caller's tensors
+            sampled = sampled_fingerprint(files.source, weights)
+            engine._sampled_revision = lambda: sampled
         if files.has_tokenizer:  # without one, `next_token_logits` still works
             engine.setup  # noqa: B018
         if fitted:
-            prompts = CalibratedPrompts(engine.prompter, fitted)
-            prompts.require(engine.setup, partial(sampled_fingerprint, files.source, weights))
-            engine.prompter, engine.calibration = prompts.prompter, fitted
+            engine._calibrate(fitted)
+        log.info("Loaded %s (%.1f s).", engine._summary(), time.monotonic() - began)
         return engine
 
-    @cached_property
+    def load_calibration(self, path: str | Path) -> None:
+        """Apply this file to later calls. A damaged one, or one for another setup, raises instead."""
+        self._calibrate(Calibration.load(Path(path)))
+
+    def _calibrate(self, calibration: Calibration) -> None:
+        prompts = CalibratedPrompts(self._default_prompter, calibration)
+        prompts.require(self.setup, self._sampled_revision)
+        self._calibrated = prompts  # one assignment, so that no call gets one file's prompt and another's fit
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self._calibrated.calibration if self._calibrated else None
+
+    @property
     def prompter(self) -> PromptWriter:
+        return self._calibrated.prompter if self._calibrated else self._default_prompter
+
+    @cached_property
+    def _default_prompter(self) -> PromptWriter:
         return self._files.prompter(self.context)
 
     @cached_property
     def setup(self) -> Setup:
-        precision = "+".join(filter(None, [str(self.dtype).removeprefix("torch."), self.facts.quantized]))
-        return Setup(revision=self._revision, precision=precision, prompt=self.prompter.version)
+        prompt = self._default_prompter.version
+        return Setup(revision=self._revision, precision=self._precision, prompt=prompt)
+
+    @property
+    def _precision(self) -> str:
+        return "+".join(filter(None, [str(self.dtype).removeprefix("torch."), self.facts.quantized]))
+
+    def _summary(self) -> str:
+        commit = self._files.source.commit
+        model = f"{self.name}@{commit[:12]}" if commit else self.name
+        path = "generic path" if self.kernels == "generic" else f"tree pass with {self.kernels} kernels"
+        return f"{model} on {self.device} in {self._precision}: {path}"
 
     @property
     def unavailable(self) -> str | None:
@@ -271,14 +312,17 @@ class Engine:
     def _prepare(self, value: Request | Mapping[str, Any], scope: str) -> _Call:
         _require_text(scope)
         request = parse_request(value)
-        prompt = self.prompter.encode(request, self._max_request_tokens, scope=scope)
+        calibrated = self._calibrated
+        prompter = calibrated.prompter if calibrated else self._default_prompter
+        prompt = prompter.encode(request, self._max_request_tokens, scope=scope)
         token_ids = tuple(dict.fromkeys(token for labels in prompt.labels for token in labels))
         column = {token: at for at, token in enumerate(token_ids)}
-        preamble = min(self.prompter.preamble, len(prompt.prefix))
+        preamble = min(prompter.preamble, len(prompt.prefix))
         job = Job(prompt.prefix, TokenTree(prompt.suffixes), token_ids, prompt.marks, preamble, scope)
         self._check(job)
         columns = [[column[token] for token in labels] for labels in prompt.labels]
-        return _Call(request, job, columns, prompt.readings, prompt.corrections)
+        calibration = calibrated.calibration if calibrated else None
+        return _Call(request, job, columns, prompt.readings, prompt.corrections, calibration)
 
     def _prepare_tokens(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], scope: str) -> Job:
         _require_text(scope)
@@ -316,7 +360,7 @@ class Engine:
             (row[columns] for row, columns in zip(logits, call.columns, strict=True)),
             call.readings,
             corrections=call.corrections,
-            calibration=self.calibration,
+            calibration=call.calibration,
             model=self.name,
             setup=self.setup,
             usage=Usage(input_tokens=call.job.tokens, x_cached_tokens=call.job.cached_tokens),

@@ -11,7 +11,7 @@ from engine.schema import Setup
 
 class CalibratedPrompts:
     def __init__(self, prompter: PromptWriter, calibration: Calibration) -> None:
-        self.prompter, self._calibration = prompter, calibration
+        self.prompter, self.calibration = prompter, calibration
         self._fitted_version = prompter.version  # of the prompt that its fitted questions get
         choices = calibration.prompt
         if isinstance(prompter, Prompter) and choices and choices != DEFAULT_CHOICES:
@@ -22,7 +22,7 @@ class CalibratedPrompts:
 
         sampled_revision: the weights' fingerprint in the form that release 0.1.0 recorded.
         """
-        revision, prompt, recorded = setup.revision, self._fitted_version, self._calibration.setup.prompt
+        revision, prompt, recorded = setup.revision, self._fitted_version, self.calibration.setup.prompt
         if version_name(recorded) == recorded:  # from 0.1.0, which did not hash the tokenizer
             revision, prompt = sampled_revision(), version_name(prompt)
-        self._calibration.require(Setup(revision=revision, precision=setup.precision, prompt=prompt))
+        self.calibration.require(Setup(revision=revision, precision=setup.precision, prompt=prompt))
