@@ -1,12 +1,13 @@
 """What `calibrate` found, as JSON and on a terminal."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from engine.cli.tables import print_line, print_table
 from engine.evaluation import metrics
 from engine.evaluation.cases import Scored
 from engine.evaluation.fitting import FEWEST_STATES, Finding, Fitted, fewest_for_threshold
+from engine.evaluation.labelled import Labelled
 from engine.evaluation.scaling import FOLDS
 from engine.evaluation.thresholds import Bound
 
@@ -41,7 +42,8 @@ def _question(finding: Finding) -> Json:
     }
 
 
-def _change(before: list[Scored], after: list[Scored]) -> Json:
+def _change(rows_before: list[Scored], rows_after: list[Scored]) -> Json:
+    before, after = Labelled(rows_before), Labelled(rows_after)
     return {
         "labels": len(before),
         "majority": float(metrics.majority_accuracy(before)),
@@ -91,11 +93,12 @@ def print_report(report: Json) -> None:
 def _named(questions: list[Json]) -> dict[str, Json]:
     """By id, numbered where one id had several fits."""
     named: dict[str, Json] = {}
+    counts: Counter[str] = Counter()
     for found in questions:
-        name, count = found["question"], 1
+        name = question = found["question"]
         while name in named:
-            count += 1
-            name = f"{found['question']} ({count})"
+            counts[question] += 1
+            name = f"{question} ({counts[question] + 1})"
         named[name] = found
     return named
 

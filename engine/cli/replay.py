@@ -2,6 +2,8 @@
 
 import json
 import math
+import sys
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -101,11 +103,19 @@ def replay(
         unit = "given" if price else "seconds"
         report = report_of(reference, candidates, prices, reference_price, unit, agreement, task)
         if as_json:
-            print(json.dumps(report | {"failures": failures}, indent=2))
+            _print_json(report | {"failures": failures})
         else:
             print_report(report)
     if failures:
         raise EngineError("\n".join(failures))
+
+
+def _print_json(report: dict[str, object]) -> None:
+    """In pieces, because a curve can have a point for every decision."""
+    pieces = json.JSONEncoder(indent=2).iterencode(report)
+    while text := "".join(islice(pieces, 10_000)):
+        sys.stdout.write(text)
+    print()
 
 
 def _replayed(loading: options.Loading, spec: str | None, reference: "Reference", tune: bool) -> "Candidate":

@@ -1,11 +1,13 @@
 """Labelled cases and answers to them, read from case files or receipts."""
 
+import json
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -19,6 +21,7 @@ from engine.errors import RequestError, SettingError
 from engine.harness.receipts import Decision, is_receipts, read_decisions
 from engine.schema import (
     MAX_REPORTED_ERRORS,
+    Question,
     Request,
     Response,
     Setup,
@@ -29,8 +32,10 @@ from engine.schema import (
     wording_hash,
 )
 
+_NUMBER = int | float
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Scored:
     """One answered question. `probabilities` and `gold` follow the order of `options`."""
 
@@ -44,11 +49,11 @@ class Scored:
     gold: int | None
     calibrated: bool = False
 
-    @cached_property
+    @property
     def top(self) -> float:
         return max(self.probabilities)
 
-    @cached_property
+    @property
     def predicted(self) -> int:
         return self.probabilities.index(self.top)
 
@@ -65,7 +70,7 @@ class Logged:
     calibration: str | None  # its digest, if the reply gave one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Case:
     line: int
     id: str
@@ -75,7 +80,7 @@ class Case:
     logged: Logged | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Answered:
     case: Case
     rows: list[Scored]
@@ -84,6 +89,39 @@ class Answered:
     setup: Setup | None
     calibrated: bool
     calibration: str | None = None
+
+
+class Wording(NamedTuple):
+    question: Question
+    hash: str
+    options: list[str]
+
+
+class Wordings:
+    """One copy of each question and of each list of options, which a file repeats from row to row."""
+
+    def __init__(self) -> None:
+        self._by_hash: dict[str, Wording] = {}
+        self._by_identity: dict[int, Wording] = {}  # each holds its question, so no id is used again
+        self._options: dict[tuple[str, ...], list[str]] = {}
+
+    def of(self, question: Question) -> Wording:
+        if (known := self._by_identity.get(id(question))) is not None:
+            return known
+        if (known := self._by_hash.get(hash := wording_hash(question))) is None:
+            known = Wording(question, hash, self.options(option_keys(question)))
+            self._by_hash[hash] = self._by_identity[id(question)] = known
+        return known
+
+    def options(self, names: list[str]) -> list[str]:
+        return self._options.setdefault(tuple(names), names)
+
+    def shared(self, request: Request) -> Request:
+        """The same request, holding the copies."""
+        questions = {
+            sys.intern(name): self.of(question).question for name, question in request.questions.items()
+        }
+        return request.model_copy(update={"questions": questions})
 
 
 class _Recorded(Response):
@@ -138,7 +176,10 @@ def rows_of(answers: Iterable[Answered]) -> list[Scored]:
 
 
 def scored_rows(
-    case: Case, probabilities: Mapping[str, Mapping[str, float]], calibrated: Collection[str] = ()
+    case: Case,
+    probabilities: Mapping[str, Mapping[str, float]],
+    calibrated: Collection[str],
+    wordings: Wordings,
 ) -> list[Scored]:
     """`probabilities` is by question id, then by option key. The case must have its request.
 
@@ -147,7 +188,7 @@ def scored_rows(
     assert case.request is not None
     rows = []
     for name, question in case.request.questions.items():
-        options, wording = option_keys(question), wording_hash(question)
+        _, wording, options = wordings.of(question)
         values = _in_order(name, options, probabilities.get(name, {}))
         gold = case.gold.get(name)
         rows.append(
@@ -178,7 +219,7 @@ def _in_order(name: str, options: list[str], probabilities: Mapping[str, float])
     if probabilities.keys() != set(options):
         raise SettingError(f"the answer to {name!r} should have one probability for each of its options")
     values = [probabilities[option] for option in options]
-    if not all(isinstance(value, int | float) and 0 <= value <= 1 for value in values):
+    if not all(isinstance(value, _NUMBER) and 0 <= value <= 1 for value in values):
         raise SettingError(f"the answer to {name!r} has a probability outside 0 to 1")
     return values
 
@@ -186,6 +227,7 @@ def _in_order(name: str, options: list[str], probabilities: Mapping[str, float])
 def _read(
     path: Path, questions_file: str | Path | None, reading: Reading, tell: Callable[[str], None] | None
 ) -> Iterator[Case | BadRow]:
+    wordings = Wordings()
     if holds_receipts(path):
         if questions_file is not None:
             raise SettingError(f"{path} holds receipts, which need no questions file")
@@ -194,7 +236,7 @@ def _read(
         for decision in read_decisions(path):
             try:
                 if decision.state_hash is not None:  # else the request could not even be read
-                    yield _decided(decision, decision.state_hash)
+                    yield _decided(decision, decision.state_hash, wordings)
             except (SettingError, RequestError) as error:
                 yield BadRow(path, decision.line, error)
         return
@@ -204,12 +246,12 @@ def _read(
         tell(rows.description)
     for row in rows:
         try:
-            yield _written(row, rows.columns)
+            yield _written(row, rows.columns, wordings)
         except (SettingError, RequestError) as error:
             yield BadRow(path, row.line, error)
 
 
-def _written(row: Row, columns: Columns | None) -> Case:
+def _written(row: Row, columns: Columns | None, wordings: Wordings) -> Case:
     if not isinstance(row.request, Request):
         raise row.request
     fields = row.cells
@@ -228,32 +270,41 @@ def _written(row: Row, columns: Columns | None) -> Case:
         except SettingError as error:
             raise SettingError(f"label of {name!r}: {error}") from None
     name = f"line {row.line}" if row.id in (None, "") else str(row.id)
-    case = Case(row.line, name, digest(row.request.state), row.request, gold)
+    case = Case(row.line, name, digest(row.request.state), wordings.shared(row.request), gold)
     recorded = fields.get("logged") or fields.get("jev_responses")
     if isinstance(recorded, list):  # of several runs the first: the others would count the case again
         recorded = recorded[0] if recorded else None
-    return case if recorded is None else replace(case, logged=_logged(case, recorded))
+    return case if recorded is None else replace(case, logged=_logged(case, recorded, wordings))
 
 
-def _logged(case: Case, recorded: Any) -> Logged:
+def _logged(case: Case, recorded: Any, wordings: Wordings) -> Logged:
     try:
         reply = validate(_Recorded, recorded)
     except RequestError as error:
         raise SettingError(f"the logged answer is not a wire response: {error}") from None
     seconds = None if reply.latency_ms is None else reply.latency_ms / 1000
-    rows = scored_rows(case, reply_probabilities(reply), calibrated_questions(reply))
+    rows = scored_rows(case, reply_probabilities(reply), calibrated_questions(reply), wordings)
     return Logged(rows, seconds, reply.model, reply.x_setup, reply.x_calibrated, reply.x_calibration)
 
 
-def _decided(decision: Decision, state_hash: str) -> Case:
+@lru_cache
+def _setup(stored: str) -> Setup:
+    return validate(Setup, json.loads(stored))
+
+
+def _decided(decision: Decision, state_hash: str, wordings: Wordings) -> Case:
     request = None
     if decision.state is not None and decision.questions:  # a hook's pattern decides with no question
         # A request that was refused as invalid has a receipt too.
         with suppress(RequestError) if decision.error else nullcontext():
-            request = parse_request({"state": decision.state, "questions": decision.questions})
+            request = wordings.shared(
+                parse_request({"state": decision.state, "questions": decision.questions})
+            )
     gold, rows = {}, []
     for name, answer in decision.answers.items():
-        options = answer.options
+        if {*map(type, (answer.wording, answer.type, *answer.options))} != {str}:
+            raise SettingError(f"the answer to {name!r} has a field of the wrong type")
+        name, options = sys.intern(name), wordings.options(answer.options)
         if answer.label is not None:
             if answer.label not in options:
                 raise SettingError(f"label of {name!r}: {answer.label!r} is not one of its options")
@@ -265,15 +316,15 @@ def _decided(decision: Decision, state_hash: str) -> Case:
                     decision.id,
                     state_hash,
                     name,
-                    answer.wording,
-                    answer.type,
+                    sys.intern(answer.wording),
+                    sys.intern(answer.type),
                     options,
                     values,
                     label,
                     answer.calibrated,
                 )
             )
-    setup = validate(Setup, decision.setup) if decision.setup else None
+    setup = _setup(json.dumps(decision.setup)) if decision.setup else None
     model = decision.model or decision.decider
     logged = Logged(rows, decision.seconds, model, setup, decision.calibrated, decision.calibration)
     return Case(decision.line, decision.id, state_hash, request, gold, logged if rows else None)

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from engine.errors import SettingError
 from engine.evaluation.intervals import rate
-from engine.evaluation.metrics import Rows, hits, risk_coverage
+from engine.evaluation.labelled import Labelled
+from engine.evaluation.metrics import Rows, risk_coverage
 
 
 class Point(NamedTuple):
@@ -78,7 +77,8 @@ class Plan(NamedTuple):
 
 def too_few(rows: Rows, agreement: float) -> bool:
     """Whether these decisions could not show `agreement` even if all of them agreed."""
-    return (rate([True] * len(rows), [row.state_hash for row in rows]).low or 0) < agreement
+    states = Labelled.of(rows).states
+    return (rate([True] * len(states), states).low or 0) < agreement
 
 
 def cheapest_plans(
@@ -94,19 +94,19 @@ def cheapest_plans(
     if reference_price is not None:
         plans.append(Plan(None, Point(math.inf, 1.0, 1.0), 1.0, reference_price, reference_price))
     for at, (rows, price) in enumerate(zip(candidates, prices, strict=True)):
-        if plan := _cheapest_plan(at, rows, price, reference_price, agreement):
+        if plan := _cheapest_plan(at, Labelled.of(rows), price, reference_price, agreement):
             plans.append(plan)
     limit = math.inf if reference_price is None else reference_price
     return sorted(plans, key=lambda plan: (plan.most_cost > limit, plan.cost, -plan.least_agreement))
 
 
 def _cheapest_plan(
-    candidate: int, rows: Rows, price: float, reference_price: float | None, agreement: float
+    candidate: int, rows: Labelled, price: float, reference_price: float | None, agreement: float
 ) -> Plan | None:
     if too_few(rows, agreement):
         return None
     curve = escalation_curve(rows)[: 1 if reference_price is None else None]
-    states, tops, agrees = [row.state_hash for row in rows], np.array([row.top for row in rows]), hits(rows)
+    states, tops, agrees = rows.states, rows.top, rows.hits
 
     def least_agreement(point: Point) -> float:
         return rate(agrees | (tops < point.threshold), states).low or 0.0

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +12,8 @@ import numpy as np
 from engine.digest import digest
 from engine.errors import SettingError
 from engine.evaluation.cases import Scored
-from engine.evaluation.metrics import LEAST_PROBABILITY, labelled
+from engine.evaluation.labelled import Labelled, labelled
+from engine.evaluation.metrics import LEAST_PROBABILITY
 from engine.evaluation.scaling import (
     FOLDS,
     NO_FOLDS,
@@ -54,7 +55,7 @@ class Finding:
     def question(self) -> str:
         return self.before[0].question
 
-    @property
+    @cached_property
     def wordings(self) -> int:
         return len({row.wording for row in self.before})
 
@@ -62,16 +63,16 @@ class Finding:
     def states(self) -> int:
         return _states(self.before)
 
-    @property
+    @cached_property
     def skill(self) -> bool:
         """Whether the log loss is two standard errors below that of the labels' base rates."""
         names = [row.options[row.gold or 0] for row in self.after]
         # Options may move from case to case, so the base rates are by name or by position, whichever wins.
         rates = max(_log_shares(names), _log_shares([row.gold for row in self.after]), key=np.sum)
-        right = [max(row.probabilities[row.gold or 0], LEAST_PROBABILITY) for row in self.after]
+        after = Labelled(self.after)
+        right = np.maximum(after.gold_probability, LEAST_PROBABILITY)
         # Answers about one state are right or wrong together.
-        _, state = np.unique([row.state_hash for row in self.after], return_inverse=True)
-        gains = np.bincount(state, np.log(right) - rates)
+        gains = np.bincount(after.states, np.log(right) - rates)
         n = len(gains)
         return n >= FEWEST_STATES and bool(np.mean(gains) > 2 * np.std(gains) / math.sqrt(n))
 
@@ -97,9 +98,7 @@ def fit(
     and size of question, which applies to every wording with no fit of its own, labelled or not.
     """
     bound, given = Bound(max_error, confidence), labelled(rows)
-    repeated = _group(given, lambda row: (row.state_hash, row.wording)).values()
-    # Where repeats disagree, the first would be no fair draw from a file that is sorted by label.
-    distinct = [min(same, key=lambda row: digest([row.state_hash, row.case])) for same in repeated]
+    distinct = list(map(_one_of, _group(given, lambda row: (row.state_hash, row.wording)).values()))
     kinds = _group(distinct, lambda row: kind_of(row.type, len(row.options)))
     if (most := max(map(_states, kinds.values()), default=0)) < FEWEST_STATES:
         raise SettingError(f"too few labels: a calibration needs {FEWEST_STATES} labelled states, not {most}")
@@ -161,13 +160,14 @@ class _Fitting:
         if (scaling := shared(NO_FOLDS)).kept != "nothing":
             self.temperatures[kind] = scaling.temperature
         for members in rare:
-            self.findings.append(self._without_threshold(members, shared))
+            self.findings.append(self._without_threshold(members, self._labels(members), shared))
         for members in common:
             self._fit_wording(members, shared)
 
     def _fit_wording(self, rows: list[Scored], shared: Fit) -> None:
         rows.sort(key=lambda row: self._rank[row.state_hash])
-        self.findings.append(self._with_threshold(rows) or self._from_all(rows, shared))
+        labels = self._labels(rows)
+        self.findings.append(self._with_threshold(rows, labels) or self._from_all(rows, labels, shared))
 
     def _fit_shared(self, rows: list[Scored]) -> Fit:
         if _states(rows) < FEWEST_STATES:
@@ -175,7 +175,7 @@ class _Fitting:
         labels = self._labels(rows)
         return best_of(labels, [nothing], [fitted(partial(fit_temperature, kept="type temperature"), labels)])
 
-    def _with_threshold(self, rows: list[Scored]) -> Finding | None:
+    def _with_threshold(self, rows: list[Scored], labels: Labels) -> Finding | None:
         """Fit to half of the labels, and test thresholds on the rest. The type's temperature saw both halves.
 
         If no threshold passes, the caller fits again to all labels. That cannot add a wrong threshold, so
@@ -183,7 +183,7 @@ class _Fitting:
         """
         if len(rows) < fewest_for_threshold(self._bound):
             return None
-        labels, half = self._labels(rows), len(rows) // 2
+        half = len(rows) // 2
         first, second = labels[:half], labels[half:]
         choice = best_of(first, [nothing], _own_fits(first))
         scaling = choice(NO_FOLDS)
@@ -196,15 +196,13 @@ class _Fitting:
         after = _answering(rows, np.concatenate([_foreseen(choice, first), predicted]))
         return Finding(rows, after, scaling.kept, threshold, float(np.mean(test.top >= threshold)))
 
-    def _from_all(self, rows: list[Scored], shared: Fit) -> Finding:
-        labels = self._labels(rows)
+    def _from_all(self, rows: list[Scored], labels: Labels, shared: Fit) -> Finding:
         choice = best_of(labels, [shared, nothing], _own_fits(labels))
         if (scaling := choice(NO_FOLDS)).kept != shared(NO_FOLDS).kept:
             self._store(rows[0], scaling)
-        return self._without_threshold(rows, choice)
+        return self._without_threshold(rows, labels, choice)
 
-    def _without_threshold(self, rows: list[Scored], choice: Fit) -> Finding:
-        labels = self._labels(rows)
+    def _without_threshold(self, rows: list[Scored], labels: Labels, choice: Fit) -> Finding:
         predicted = _foreseen(choice, labels)
         finding = Finding(rows, _answering(rows, predicted), choice(NO_FOLDS).kept)
         if finding.wordings > 1 or not finding.skill:
@@ -226,6 +224,13 @@ class _Fitting:
             scores[at, : len(row.options)] = _scores(row)
         folds = [self._rank[row.state_hash] % FOLDS for row in rows]
         return Labels(scores, np.array([row.gold for row in rows]), np.array(folds))
+
+
+def _one_of(repeats: list[Scored]) -> Scored:
+    """Where repeats disagree, the first would be no fair draw from a file that is sorted by label."""
+    return (
+        repeats[0] if len(repeats) == 1 else min(repeats, key=lambda row: digest([row.state_hash, row.case]))
+    )
 
 
 def _rare_and_common(rows: list[Scored], fewest: int) -> tuple[list[list[Scored]], list[list[Scored]]]:
@@ -263,8 +268,8 @@ def _scores(row: Scored) -> list[float]:
 
 
 def _answering(rows: list[Scored], predicted: np.ndarray) -> list[Scored]:
-    padded = zip(rows, np.exp(predicted).tolist(), strict=True)
-    return [replace(row, probabilities=values[: len(row.options)]) for row, values in padded]
+    padded = zip(rows, np.exp(predicted), strict=True)
+    return [replace(row, probabilities=values[: len(row.options)].tolist()) for row, values in padded]
 
 
 def _states(rows: list[Scored]) -> int:

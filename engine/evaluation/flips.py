@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from engine.evaluation.cases import Answered, Case, Scored
-from engine.evaluation.run import run_cases
+from engine.evaluation.cases import Answered, Case, Wordings
+from engine.evaluation.run import answer_cases
 from engine.schema import Choice, Request
 
 if TYPE_CHECKING:
@@ -22,17 +22,25 @@ def run_with_flips(
     decider: "Decider", cases: Sequence[Case], *, resume: bool = True
 ) -> tuple[list[Answered], list[Flips]]:
     """Each case's answer, and which of its labelled choices flipped."""
-    twins = [reordered(case) for case in cases]
-    # A twin follows its case, so that an engine computes their state once.
-    asked = [case for pair in zip(cases, twins, strict=True) for case in pair if case]
-    replies = iter(run_cases(decider, asked, resume=resume))
-    answers, flips = [], []
-    for twin in twins:
-        answers.append(next(replies))
-        before = {row.question: _choice(row) for row in answers[-1].rows}
-        again = next(replies).rows if twin else []
-        flips.append({row.question: _choice(row) != before[row.question] for row in again})
-    return answers, flips
+    asked: list[Case] = []
+    own, wordings = [], Wordings()  # where the cases themselves are in `asked`
+    for case in cases:
+        own.append(len(asked))
+        asked.append(case)
+        # A twin follows its case, so that an engine computes their state once.
+        if (twin := reordered(case)) and twin.request:
+            asked.append(replace(twin, request=wordings.shared(twin.request)))
+    answers, again, is_own = {}, {}, set(own).__contains__
+    for at, answer in answer_cases(decider, asked, resume=resume):
+        if is_own(at):
+            answers[at] = answer
+        else:
+            again[at - 1] = _choices(answer)
+    flips = []
+    for at in own:
+        before = _choices(answers[at])
+        flips.append({name: choice != before[name] for name, choice in again.pop(at, {}).items()})
+    return [answers[at] for at in own], flips
 
 
 def reordered(case: Case) -> Case | None:
@@ -59,5 +67,5 @@ def _moved(question: Choice, seeded: random.Random) -> dict:
     return dict(options)
 
 
-def _choice(row: Scored) -> str:
-    return row.options[row.predicted]
+def _choices(answer: Answered) -> dict[str, str]:
+    return {row.question: row.options[row.predicted] for row in answer.rows}

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import bdtr, betaincinv
 
 from engine.evaluation import metrics
+from engine.evaluation.labelled import Labelled
 from engine.evaluation.metrics import Rows
 
 TAIL = 0.025
 LEAST_STATES = 5  # to resample
 MOST_RESAMPLES, FEWEST_RESAMPLES = 1000, 200
-WEIGHTS_AT_ONCE = 4_000_000
+WEIGHTS_IN_ALL = 4_000_000  # resamples times rows, within those limits
+WEIGHTS_AT_ONCE = 500_000
 
 Metric = Callable[[Rows, np.ndarray | None], metrics.Value]
 
@@ -27,14 +30,14 @@ class Estimate:
     high: float | None = None
 
 
-def rate(flags: Sequence[bool] | np.ndarray, states: Sequence[str]) -> Estimate:
+def rate(flags: Sequence[bool] | np.ndarray, states: Sequence[str] | np.ndarray) -> Estimate:
     """Clopper-Pearson on the effective number of rows, after Korn and Graubard.
 
     Unlike a bootstrap, it keeps its width when every flag is the same.
     """
     if not len(flags):
         return Estimate()
-    state, share = _numbered(states), float(np.mean(flags))
+    state, share = np.unique(states, return_inverse=True)[1], float(np.mean(flags))
     sizes = np.bincount(state)
     variance = np.square(np.bincount(state, np.array(flags, float)) - share * sizes).sum() / len(flags) ** 2
     if variance > 1e-20:
@@ -59,6 +62,7 @@ def bootstrap(metric: Metric, rows: Rows, *, centred: bool = False) -> Estimate:
 
     `centred` is for a share that resampling itself drags down, as it does a mean over rare options.
     """
+    rows = Labelled.of(rows)
     value = float(metric(rows, None))
     if np.isnan(value):
         return Estimate()
@@ -78,6 +82,7 @@ def calibration_error(rows: Rows) -> Estimate:
 
     ECE is a norm of the bins' gaps, so it is off by no more than the norm of their errors.
     """
+    rows = Labelled.of(rows)
     gaps = metrics.calibration_gaps(rows)
     value, draws = float(np.abs(gaps).sum()), _draws(metrics.calibration_gaps, rows)
     if draws is None:
@@ -97,24 +102,26 @@ def median(values: Sequence[float]) -> Estimate:
     return Estimate(middle, ranked[outside - 1], ranked[-outside]) if outside else Estimate(middle)
 
 
-def _draws(metric: Metric, rows: Rows) -> np.ndarray | None:
-    state = _numbered([row.state_hash for row in metrics.labelled(rows)])
+def _draws(metric: Metric, rows: Labelled) -> np.ndarray | None:
     # No resample of flawless answers has a mistake, which does not show that none can happen.
-    if state.max() + 1 < LEAST_STATES or metrics.hits(rows).all():
+    if rows.states.max() + 1 < LEAST_STATES or rows.hits.all():
         return None
-    return np.concatenate([metric(rows, weights) for weights in _resamples(state)])
+    return np.concatenate([metric(rows, weights) for weights in _resamples(rows)])
 
 
-def _resamples(state: np.ndarray) -> Iterator[np.ndarray]:
-    """Blocks of [resamples, rows]. The seed is fixed, so the same answers give the same report."""
-    random, states = np.random.default_rng(0), state.max() + 1
-    block = max(WEIGHTS_AT_ONCE // len(state), 1)
-    total = min(max(block, FEWEST_RESAMPLES), MOST_RESAMPLES)
+def _resamples(rows: Labelled) -> Iterator[np.ndarray]:
+    """Blocks of [resamples, rows]."""
+    total = min(max(WEIGHTS_IN_ALL // len(rows), FEWEST_RESAMPLES), MOST_RESAMPLES)
+    picked, block = _times_picked(int(rows.states.max()) + 1, total), max(WEIGHTS_AT_ONCE // len(rows), 1)
     for done in range(0, total, block):
-        picks = random.integers(states, size=(min(block, total - done), states))
-        picks += np.arange(len(picks))[:, None] * states
-        yield np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape).astype(float)[:, state]
+        yield picked[done : done + block].take(rows.states, 1).astype(float)
 
 
-def _numbered(states: Sequence[str]) -> np.ndarray:
-    return np.unique(states, return_inverse=True)[1]
+@lru_cache(maxsize=1)  # every metric reads the same resamples
+def _times_picked(states: int, resamples: int) -> np.ndarray:
+    """[resamples, states]. The seed is fixed, so the same answers give the same report."""
+    random = np.random.default_rng(0)
+    picked = np.empty((resamples, states), np.uint8)  # the chance of a count over 255 is under 1e-500
+    for counts in picked:
+        counts[:] = np.bincount(random.integers(states, size=states), minlength=states)
+    return picked

@@ -6,7 +6,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from engine.datafiles.output import Inputs, check_output, write_output
 from engine.errors import SettingError
-from engine.evaluation import captions, metrics, plots
+from engine.evaluation import captions, plots
+from engine.evaluation.labelled import Labelled, by_question
 from engine.evaluation.metrics import Rows
 from engine.evaluation.report import Report
 
@@ -31,10 +32,10 @@ def _is_report(path: Path) -> bool:
 
 
 def render_page(report: Report, rows: Rows) -> str:
-    rows = metrics.labelled(rows)
-    groups = metrics.by_question(rows)
+    rows = Labelled.of(rows)
+    groups = by_question(rows)
     each = [
-        (summary, [rows[at] for at in groups[summary.question or "", summary.type or ""]])
+        (summary, Labelled(rows[at] for at in groups[summary.question or "", summary.type or ""]))
         for summary in report.questions[:PLOTTED_QUESTIONS]
     ]
     templates = Environment(

@@ -12,6 +12,7 @@ from engine.evaluation import metrics
 from engine.evaluation.cases import Answered, Case, Scored, logged_answers, rows_of, with_states
 from engine.evaluation.escalation import Point, escalation_curve
 from engine.evaluation.intervals import rate
+from engine.evaluation.labelled import Labelled, labelled
 from engine.evaluation.run import run_cases
 
 if TYPE_CHECKING:
@@ -63,11 +64,11 @@ class Agreement:
     calibrated: bool  # all of these answers
 
     @classmethod
-    def of(cls, rows: list[Scored], seconds: list[float | None]) -> Self:
+    def of(cls, rows: Labelled, seconds: list[float | None]) -> Self:
         timed = [value for value in seconds if value is not None]
         p50, p95 = np.percentile(timed, [50, 95]).tolist() if timed else (None, None)
         agreement, log_loss, ece = (float(f(rows)) for f in (metrics.accuracy, metrics.log_loss, metrics.ece))
-        bounds = rate(metrics.hits(rows), [row.state_hash for row in rows])
+        bounds = rate(rows.hits, rows.states)
         curve, calibrated = escalation_curve(rows), all(row.calibrated for row in rows)
         return cls(len(rows), agreement, bounds.low, bounds.high, log_loss, ece, p50, p95, curve, calibrated)
 
@@ -76,7 +77,7 @@ class Agreement:
 class Candidate:
     name: str
     seconds: float  # per decision
-    rows: list[Scored]  # its answers, with the reference's as their gold
+    rows: Labelled  # its answers, with the reference's as their gold
     overall: Agreement
     questions: dict[str, Agreement]
 
@@ -88,17 +89,17 @@ def replay(decider: "Decider", reference: Reference) -> Candidate:
         seconds = _seconds_per_decision(run_cases(decider, reference.cases[:1], resume=False)) or 0.0
     by_question: dict[str, tuple[list[Scored], list[float | None]]] = {}
     for answer in answers:
-        for row in metrics.labelled(answer.rows):
+        for row in labelled(answer.rows):
             rows, times = by_question.setdefault(row.question, ([], []))
             rows.append(row)
             times.append(answer.seconds)
-    judged = metrics.labelled(rows_of(answers))
+    judged = Labelled.of(rows_of(answers))
     return Candidate(
         decider.name,
         seconds,
         judged,
         Agreement.of(judged, [answer.seconds for answer in answers]),
-        {name: Agreement.of(*found) for name, found in by_question.items()},
+        {name: Agreement.of(Labelled(rows), times) for name, (rows, times) in by_question.items()},
     )
 
 

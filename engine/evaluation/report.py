@@ -22,6 +22,7 @@ from engine.evaluation.intervals import (
     median,
     rate,
 )
+from engine.evaluation.labelled import Labelled, by_question, labelled
 
 VERSION = 1
 MISTAKES = 20
@@ -95,10 +96,10 @@ def build_report(
     items = [
         _Item(row, answer, flipped.get(row.question))
         for answer, flipped in zip(answers, flips or [{}] * len(answers), strict=True)
-        for row in metrics.labelled(answer.rows)
+        for row in labelled(answer.rows)
     ]
     overall = _summary(items, error_budget)
-    groups = metrics.by_question([item.row for item in items])
+    groups = by_question(item.row for item in items)
     questions = []
     for (name, kind), members in groups.items():
         summary = overall if len(groups) == 1 else _summary([items[at] for at in members], error_budget)
@@ -121,36 +122,34 @@ def build_report(
 
 
 def _summary(items: list[_Item], error_budget: float) -> Summary:
-    rows = [item.row for item in items]
-    states = [row.state_hash for row in rows]
-    reordered = [item for item in items if item.flipped is not None]
+    rows = Labelled(item.row for item in items)
+    states = rows.states
+    reordered = [at for at, item in enumerate(items) if item.flipped is not None]
     requests = {id(item.answer): item.answer.seconds for item in items}
     times = [1000 * seconds for seconds in requests.values() if seconds is not None]
     figures = {
-        "accuracy": rate(metrics.hits(rows), states),
-        "majority": rate(metrics.majority_hits(rows), states),
+        "accuracy": rate(rows.hits, states),
+        "majority": rate(rows.majority_hits, states),
         "f1": bootstrap(metrics.f1, rows, centred=True),
         "auroc": bootstrap(metrics.auroc, rows),
         "log_loss": bootstrap(metrics.log_loss, rows),
         "brier": bootstrap(metrics.brier, rows),
         "ece": calibration_error(rows),
         "coverage": _coverage(rows, error_budget),
-        "first_option": rate(metrics.picks_first(rows), states),
-        "first_label": rate([row.gold == 0 for row in rows], states),
-        "flips": rate(
-            [bool(item.flipped) for item in reordered], [item.row.state_hash for item in reordered]
-        ),
+        "first_option": rate(rows.predicted == 0, states),
+        "first_label": rate(rows.gold == 0, states),
+        "flips": rate([bool(items[at].flipped) for at in reordered], states[reordered]),
         "latency_ms": median(times),
     }
     wordings = len({row.wording for row in rows})
     slow = float(np.quantile(times, 0.95)) if times else None
-    return Summary(None, None, len(rows), len(set(states)), wordings, len(times), slow, figures)
+    return Summary(None, None, len(rows), int(states.max()) + 1, wordings, len(times), slow, figures)
 
 
-def _coverage(rows: list[Scored], error_budget: float) -> Estimate:
+def _coverage(rows: Labelled, error_budget: float) -> Estimate:
     """It has no interval exactly where the states are too few to show that errors are within the budget."""
     coverage, fewest = partial(metrics.coverage, budget=error_budget), fewest_states(1 - error_budget)
-    if fewest is None or len({row.state_hash for row in rows}) < max(fewest, LEAST_STATES):
+    if fewest is None or rows.states.max() + 1 < max(fewest, LEAST_STATES):
         return Estimate(float(coverage(rows)))
     estimate = bootstrap(coverage, rows)
     return replace(estimate, low=estimate.value, high=estimate.value) if estimate.low is None else estimate

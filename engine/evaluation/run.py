@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING
 from engine.datafiles.progress import with_progress
 from engine.digest import digest
 from engine.errors import EngineError, SettingError
-from engine.evaluation.cases import Answered, Case, calibrated_questions, reply_probabilities, scored_rows
+from engine.evaluation.cases import (
+    Answered,
+    Case,
+    Wordings,
+    calibrated_questions,
+    reply_probabilities,
+    scored_rows,
+)
 from engine.evaluation.journal import Entry, Journal
-from engine.schema import Request, Response, wording_hash
+from engine.schema import Request, Response
 
 if TYPE_CHECKING:
     from engine.harness.decider import Decider
@@ -28,28 +35,40 @@ def run_cases(decider: "Decider", cases: Sequence[Case], *, resume: bool = True)
 
     With `resume`, a run that was stopped takes up the answers it had to the very same requests.
     """
+    answers = dict(answer_cases(decider, cases, resume=resume))
+    return [answers[at] for at in range(len(cases))]
+
+
+def answer_cases(
+    decider: "Decider", cases: Sequence[Case], *, resume: bool = True
+) -> Iterator[tuple[int, Answered]]:
+    """`run_cases` for a caller that need not keep every answer: each with its position, in any order."""
     run = _Run(decider, cases)
     if not cases:
-        return []
+        return
     first = run.alone(0)
     if len(cases) > 1:
         first.seconds = None
+    yield 0, run.answered(0, first)
     identity = _identity(decider, first) if resume else None
     journal = Journal(identity, run.keys, lambda saved: _agree(first, saved.get(first.key, first)))
     try:
-        entries = {at: journal.saved[key] for at, key in enumerate(run.keys) if key in journal.saved}
-        if len(entries) > 1:
-            print(f"Resuming: {len(entries):,} of {len(cases):,} requests are answered.", file=sys.stderr)
-        entries[0] = first
+        left = [at for at in range(1, len(cases)) if run.keys[at] not in journal.saved]
+        done = len(cases) - len(left)
+        if (resumed := done - (first.key not in journal.saved)) > 1:
+            print(f"Resuming: {resumed:,} of {len(cases):,} requests are answered.", file=sys.stderr)
         journal.add(first)
-        left = [at for at in range(len(cases)) if at not in entries]
-        for at, entry in with_progress(run.answer(left), len(entries), len(cases)):
+        for at, key in enumerate(run.keys):
+            if at and key in journal.saved:
+                yield at, run.answered(at, journal.saved[key])
+        journal.saved.clear()
+        for at, entry in with_progress(run.answer(left), done, len(cases)):
+            answer = run.answered(at, entry)  # a reply that does not fit stops the run now, unsaved
             journal.add(entry)
-            entries[at] = entry
+            yield at, answer
         journal.close(finished=True)
     finally:
         journal.close()
-    return [_answered(case, entries[at]) for at, case in enumerate(cases)]
 
 
 def requests_of(cases: Sequence[Case]) -> list[Request]:
@@ -62,7 +81,8 @@ def requests_of(cases: Sequence[Case]) -> list[Request]:
 class _Run:
     def __init__(self, decider: "Decider", cases: Sequence[Case]) -> None:
         self.decider, self.cases, self.requests = decider, cases, requests_of(cases)
-        self.keys = [_key(request) for request in self.requests]
+        self._wordings = Wordings()
+        self.keys = list(map(self._key, self.requests))
 
     def answer(self, left: list[int]) -> Iterator[tuple[int, Entry]]:
         many = getattr(self.decider, "system_one_many", None)
@@ -84,6 +104,20 @@ class _Run:
             reply = self.decider.system_one(request.state, request.questions)
             return self._entry(at, reply, perf_counter() - start)
 
+    def answered(self, at: int, entry: Entry) -> Answered:
+        case = self.cases[at]
+        with _blaming(case):
+            rows = scored_rows(case, entry.probabilities, entry.calibrated_questions, self._wordings)
+        return Answered(
+            case, rows, entry.seconds, entry.model, entry.setup, entry.calibrated, entry.calibration
+        )
+
+    def _key(self, request: Request) -> str:
+        """All of a request that decides its answers."""
+        return digest(
+            [request.state, [[name, self._wordings.of(q).hash] for name, q in request.questions.items()]]
+        )
+
     def _sample(self) -> set[int]:
         """Spread over the file. A state's second request would be timed with the state cached."""
         firsts: dict[str, int] = {}
@@ -93,11 +127,9 @@ class _Run:
         return {fresh[i * len(fresh) // TIMED_CASES] for i in range(TIMED_CASES if fresh else 0)}
 
     def _entry(self, at: int, reply: Response, seconds: float | None) -> Entry:
-        probabilities = reply_probabilities(reply)
-        scored_rows(self.cases[at], probabilities)  # a reply that does not fit stops the run now, unsaved
         return Entry(
             key=self.keys[at],
-            probabilities=probabilities,
+            probabilities=reply_probabilities(reply),
             seconds=seconds,
             model=reply.model,
             setup=reply.x_setup,
@@ -113,11 +145,6 @@ def _blaming(case: Case) -> Iterator[None]:
         yield
     except EngineError as error:
         raise EngineError(f"the case on line {case.line}: {error}") from error
-
-
-def _key(request: Request) -> str:
-    """All of a request that decides its answers."""
-    return digest([request.state, [[name, wording_hash(q)] for name, q in request.questions.items()]])
 
 
 def _identity(decider: "Decider", first: Entry) -> object | None:
@@ -139,8 +166,3 @@ def _agree(new: Entry, old: Entry) -> bool:
         for name, options in new.probabilities.items()
         for option, probability in options.items()
     )
-
-
-def _answered(case: Case, entry: Entry) -> Answered:
-    rows = scored_rows(case, entry.probabilities, entry.calibrated_questions)
-    return Answered(case, rows, entry.seconds, entry.model, entry.setup, entry.calibrated, entry.calibration)

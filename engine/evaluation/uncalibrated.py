@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from engine.datafiles.table import listed
 from engine.errors import SettingError
 from engine.evaluation.cases import Answered, Case, logged_answers
-from engine.evaluation.metrics import labelled
+from engine.evaluation.labelled import labelled
 from engine.evaluation.run import run_cases
 from engine.readout import softmax
 from engine.readout.calibration import Calibration
@@ -39,7 +39,9 @@ def logged(
     by_setup: dict[Setup, list[Answered]] = {}
     for answer in answers:
         if answer.setup and (raw := [row for row in answer.rows if not row.calibrated]):
-            by_setup.setdefault(answer.setup, []).append(replace(answer, rows=raw))
+            by_setup.setdefault(answer.setup, []).append(
+                answer if raw == answer.rows else replace(answer, rows=raw)
+            )
     if not by_setup:
         raise SettingError(
             "every labelled receipt was already calibrated or names no setup. Give the file that they were "

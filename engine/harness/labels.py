@@ -1,8 +1,10 @@
 """Attaching to receipts what the right answer turned out to be, and counting what each gate did."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,7 +15,16 @@ from engine.harness.journal import LABEL, File
 from engine.harness.receipts import LoggedAnswer, read_decisions
 from engine.schema import MAX_QUOTED_CHARS, Question, parse_request
 
-_Asked = dict[str, tuple[LoggedAnswer, dict | None]]  # by question id; with its wording, if that was kept
+
+class _Form(NamedTuple):
+    """All of a question that a label is read against."""
+
+    type: str
+    options: tuple[str, ...]
+    levels: tuple[str, ...]  # of a score
+
+
+_Asked = dict[str, tuple[_Form, str | None]]  # by question id; with its label so far
 
 
 class Outcome(NamedTuple):
@@ -30,12 +41,12 @@ def add_labels(path: File, outcomes: Iterable[tuple]) -> int:
     """
     given = [Outcome(*outcome) for outcome in outcomes]
     asked: dict[str, _Asked] = {outcome.receipt: {} for outcome in given}
+    forms: dict[_Form, _Form] = {}  # one copy of each
     for decision in read_decisions(path):
         if decision.id in asked:
-            wordings = decision.questions or {}
-            asked[decision.id] |= {
-                name: (answer, wordings.get(name)) for name, answer in decision.answers.items()
-            }
+            for name, answer in decision.answers.items():
+                form = _form(answer, (decision.questions or {}).get(name))
+                asked[decision.id][name] = forms.setdefault(form, form), answer.label
     labels: dict[tuple[str, str], str] = {}
     for outcome in given:
         try:
@@ -47,7 +58,7 @@ def add_labels(path: File, outcomes: Iterable[tuple]) -> int:
     changes = [
         {"receipt": receipt, "question": name, "label": label}
         for (receipt, name), label in labels.items()
-        if asked[receipt][name][0].label != label
+        if asked[receipt][name][1] != label
     ]
     journal.append(path, LABEL, changes)
     return len(changes)
@@ -59,21 +70,27 @@ def _resolved(outcome: Outcome, asked: _Asked) -> tuple[str, str]:
     name = outcome.question or (next(iter(asked)) if len(asked) == 1 else None)
     if name is None or name not in asked:
         raise SettingError(f"name one of this receipt's questions: {', '.join(asked):.{MAX_QUOTED_CHARS}}")
-    answer, wording = asked[name]
-    question, label = _question(answer, wording), outcome.label
+    form, label = asked[name][0], outcome.label
     # A level's number is read as in JSON, which refuses one that could mean two levels.
-    if isinstance(label, str) and answer.type != "score":
-        return name, answer.options[cell_label(question, label)]
-    return name, answer.options[json_label(question, label)]
+    if isinstance(label, str) and form.type != "score":
+        return name, form.options[cell_label(_question(form), label)]
+    return name, form.options[json_label(_question(form), label)]
 
 
-def _question(answer: LoggedAnswer, wording: dict | None) -> Question:
-    """Without its wording, a question with the same options."""
-    levels = answer.options
-    if answer.numbers:
+def _form(answer: LoggedAnswer, wording: dict | None) -> _Form:
+    """Without its wording, a score's levels are known only by their numbers."""
+    levels = []
+    if answer.type == "score" and wording:
+        levels = [level if isinstance(level, str) else json.dumps(level) for level in wording.get("criteria") or []]
+    elif answer.numbers:
         levels = [f"index:{at}" if own is None else str(own) for at, own in enumerate(answer.numbers)]
-    criteria = {"noul": None, "choice": dict.fromkeys(answer.options), "score": levels}[answer.type]
-    wording = wording or {"type": answer.type, "instructions": "", "criteria": criteria}
+    return _Form(answer.type, tuple(answer.options), tuple(levels or answer.options))
+
+
+@lru_cache
+def _question(form: _Form) -> Question:
+    criteria = {"noul": None, "choice": dict.fromkeys(form.options), "score": form.levels}[form.type]
+    wording = {"type": form.type, "instructions": "", "criteria": criteria}
     return parse_request({"state": "", "questions": {"question": wording}}).questions["question"]
 
 

@@ -1,0 +1,154 @@
+"""How the time and memory of eval, calibrate, replay and label grow with the rows of their input.
+
+Each command runs once at each size, as a process of its own, on generated files. No model is loaded: the
+decider is `null`, or where probabilities must vary, a stand-in that draws them from the state.
+"""
+
+import argparse
+import csv
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from engine.cli import main as forkscore
+from engine.harness.null import NullDecider
+from engine.harness.receipts import Receipts
+from engine.readout import answer_from, softmax
+from engine.schema import Question, Response, Setup, Usage, option_keys, parse_request
+
+MANY_OPTIONS = 50
+WORDS = "the my order parcel card refund late broken login charge twice please today app never help".split()  # noqa: SIM905
+ROOT = Path(__file__).resolve().parents[1]
+USUAL = json.loads((ROOT / "examples" / "questions.json").read_text())
+SETUP = Setup(revision="drawn", precision="float64", prompt="none")
+SHAPES = {
+    "usual": "a noul, a choice of 4 and a score of 3",
+    "varied": "the same, worded differently in every row",
+    "wide": f"one choice of {MANY_OPTIONS}",
+}
+# "drawn" stands for --model null with the stand-in's answers.
+COMMANDS = {
+    "eval-jsonl": "eval cases.jsonl --model null",
+    "eval-csv": "eval cases.csv --questions questions.json --model null --html report.html",
+    "eval-receipts": "eval labelled.jsonl --html report.html",
+    "calibrate-csv": "calibrate cases.csv --questions questions.json --model drawn",
+    "calibrate-receipts": "calibrate labelled.jsonl --across-wordings",
+    "replay-null": "replay labelled.jsonl --model null",
+    "replay-drawn": "replay labelled.jsonl --model drawn --gold --reference-price 1 --json",
+    "label": "label copy.jsonl --from outcomes.csv",
+}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float  # peak resident memory
+
+
+def drawn(state: str, questions: Mapping[str, Question]) -> Response:
+    """The same state always gets the same answers."""
+    rng = random.Random(state)
+    answers = {
+        name: answer_from(question, softmax([rng.gauss(0, 3) for _ in option_keys(question)]))
+        for name, question in questions.items()
+    }
+    return Response(model="drawn", usage=Usage(input_tokens=0), answers=answers, x_setup=SETUP)
+
+
+def questions_of(shape: str, row: int) -> dict[str, Any]:
+    if shape == "wide":
+        topics = dict.fromkeys(f"topic {at}" for at in range(MANY_OPTIONS))
+        return {"topic": {"type": "choice", "instructions": "What is it about?", "criteria": topics}}
+    suffix = f" (ticket {row})" if shape == "varied" else ""
+    return {name: asked | {"instructions": asked["instructions"] + suffix} for name, asked in USUAL.items()}
+
+
+def write_files(folder: Path, shape: str, rows: int) -> None:
+    """The labels follow the stand-in's probabilities, flattened, so that it has skill and is too sure."""
+    rng, names = random.Random(0), list(questions_of(shape, 0))
+    (folder / "questions.json").write_text(json.dumps(questions_of(shape, 0)))
+    receipts = Receipts(folder / "receipts.jsonl", keep_state=True)
+    with ExitStack() as stack:
+        lines, table, outcomes = (
+            stack.enter_context((folder / name).open("w", newline=""))
+            for name in ("cases.jsonl", "cases.csv", "outcomes.csv")
+        )
+        csv.writer(table).writerow(["id", "state", *names])
+        csv.writer(outcomes).writerow(["id", "question", "label"])
+        for row in range(rows):
+            state, questions = f"{' '.join(rng.choices(WORDS, k=30))} #{row}", questions_of(shape, row)
+            parsed = parse_request({"state": state, "questions": questions}).questions
+            reply, gold = drawn(state, parsed).model_dump(mode="json"), {}
+            for name, answer in reply["answers"].items():
+                shares = answer.get("probabilities") or {"yes": answer["noul"], "no": 1 - answer["noul"]}
+                [gold[name]] = rng.choices(list(shares), [share**0.7 for share in shares.values()])
+            receipt = receipts.write(state, questions, reply, decider="drawn", seconds=rng.random())
+            print(json.dumps({"id": row, "state": state, "questions": questions, "gold": gold}), file=lines)
+            csv.writer(table).writerow([row, state, *gold.values()])
+            csv.writer(outcomes).writerows((receipt, *label) for label in gold.items())
+    shutil.copy(folder / "receipts.jsonl", folder / "labelled.jsonl")
+    run(folder, "label labelled.jsonl --from outcomes.csv")
+
+
+def run(folder: Path, command: str) -> Cost:
+    if "copy.jsonl" in command:
+        shutil.copy(folder / "receipts.jsonl", folder / "copy.jsonl")
+    program = ["-m", "bench.rows", "forkscore"] if "drawn" in command else ["-m", "engine"]
+    start = time.perf_counter()
+    with (folder / "stderr.txt").open("w") as errors:
+        child = subprocess.Popen(
+            [sys.executable, *program, *command.replace("drawn", "null").split()],
+            cwd=folder,
+            env=os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(ROOT)},
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+        )
+    _, status, usage = os.wait4(child.pid, 0)
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode:
+        sys.exit(f"{command} failed:\n{(folder / 'stderr.txt').read_text()}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak / 1e6)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.rows", description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="usual", help=f"a row's questions: {SHAPES}")
+    parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
+    parser.add_argument("--commands", nargs="*", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--folder", type=Path, help="keep the generated files here, for the next run")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {rows: Path(args.folder or scratch, f"{args.shape}-{rows}").resolve() for rows in args.rows}
+        for rows, folder in folders.items():
+            if not (folder / "labelled.jsonl").exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                write_files(folder, args.shape, rows)
+        for name in args.commands:
+            costs = {rows: run(folder, COMMANDS[name]) for rows, folder in folders.items()}
+            first, last = costs[args.rows[0]], costs[args.rows[-1]]
+            sizes = "; ".join(
+                f"{rows:,} rows {cost.seconds:.1f} s, CPU {cost.cpu_seconds:.1f} s, {cost.megabytes:.0f} MB"
+                for rows, cost in costs.items()
+            )
+            growth = f"{last.seconds / first.seconds:.1f}x, CPU {last.cpu_seconds / first.cpu_seconds:.1f}x"
+            print(f"{args.shape:<7}{name:<19}{sizes}; {growth}", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["forkscore"]:
+        del sys.argv[1]
+        with patch.object(NullDecider, "system_one", staticmethod(drawn)):
+            forkscore()
+    else:
+        main()
