@@ -5,6 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tokenizers import Tokenizer
 from tokenizers.models import BPE, Unigram
 
 from engine.errors import ModelError
@@ -42,7 +43,7 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> "Tokeniz
     backend.no_truncation()  # a file saved during training can ask for either
     backend.no_padding()
     if isinstance(backend.model, BPE | Unigram):
-        backend.model._resize_cache(0)  # a cache of words that every scope would share, and could time
+        _drop_word_cache(backend)
     return tokenizer
 
 
@@ -53,6 +54,19 @@ def tokenizer_hash(folder: Path) -> str:
     for path in sorted(path for form in forms for path in folder.glob(form)):
         hashed.update(path.read_bytes())
     return hashed.hexdigest()
+
+
+def _drop_word_cache(backend: Tokenizer) -> None:
+    """Every scope would share the model's cache of words, and could time it to learn another's text."""
+    from engine_kernels.private import try_private
+
+    is_bpe = isinstance(backend.model, BPE)
+    instead = "the model is rebuilt without a cache" if is_bpe else "all scopes share its cache of words"
+    fault = try_private("tokenizers' _resize_cache", lambda: backend.model._resize_cache(0), instead=instead)
+    if fault and is_bpe:
+        saved = json.loads(backend.to_str())["model"]
+        options = {name: value for name, value in saved.items() if name != "type" and value is not None}
+        backend.model = BPE(**options | {"merges": list(map(tuple, saved["merges"])), "cache_capacity": 0})
 
 
 def _has_code(folder: Path) -> bool:

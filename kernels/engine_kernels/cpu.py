@@ -8,8 +8,9 @@ from torch import Tensor
 
 from engine_kernels import Kernels, attention, convolution, cpu_attention, delta, experts, matmul
 from engine_kernels.compact import Compact, Matrix, expand, parts_of
-from engine_kernels.cpu_int8 import with_int8
+from engine_kernels.cpu_int8 import int8_fault, with_int8
 from engine_kernels.layout import TAIL, Layout
+from engine_kernels.private import try_private
 
 _TYPICAL_ROWS = 512
 _WIDENED_ROWS = 512
@@ -22,9 +23,8 @@ def has_native_bf16() -> bool:
 
 def cpu_kernels(dtype: torch.dtype, *, prepack: bool, int8: bool = False) -> Kernels:
     """prepack: reorder the weights for oneDNN at load."""
-    # Without hardware for it, a half-precision matmul is many times slower than one in fp32.
-    native = dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16())
-    reordered = native and prepack and _onednn_supports(dtype)
+    native = _is_native(dtype)
+    reordered = native and prepack and not _onednn_fault(dtype) and _onednn_supports(dtype)
     wide = dtype if native else torch.float32
     linear = partial(_linear, dtype=wide)
     kernels = Kernels(
@@ -40,6 +40,36 @@ def cpu_kernels(dtype: torch.dtype, *, prepack: bool, int8: bool = False) -> Ker
         delta_rule=partial(delta.delta_rule, dtype=wide, together=4 * torch.get_num_threads()),
     )
     return with_int8(kernels, dtype, wide) if int8 else kernels
+
+
+def cpu_fallback(dtype: torch.dtype, *, prepack: bool, int8: bool = False) -> str | None:
+    """Why `cpu_kernels` with these arguments is slower than was asked for, if it is."""
+    fault = _onednn_fault(dtype) if prepack and _is_native(dtype) else None
+    return fault or (int8_fault() if int8 else None)
+
+
+def _is_native(dtype: torch.dtype) -> bool:
+    """Without hardware for it, a half-precision matmul is many times slower than one in fp32."""
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and has_native_bf16())
+
+
+def _onednn_fault(dtype: torch.dtype) -> str | None:
+    """oneDNN's operators are private to torch, so they must first get a small product right."""
+
+    def check() -> None:
+        if _onednn_supports(dtype):
+            x, weight, bias = (
+                (torch.arange(3.0 * 32) % 3).view(3, 32),
+                torch.ones(16, 32).tril(),
+                torch.ones(16),
+            )
+            product = _linear(x.to(dtype), _reorder(weight, dtype), bias.to(dtype), dtype=dtype)
+            if not product.float().equal(F.linear(x, weight, bias)):  # small integers are exact
+                raise ArithmeticError("a wrong product")
+
+    return try_private(
+        "torch.ops.mkldnn", check, instead="matmuls use torch's public linear, which is slower"
+    )
 
 
 def _onednn_supports(dtype: torch.dtype) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine_kernels import Kernels, matmul, rotated
+from engine_kernels.private import try_private
 from engine_kernels.rotated import Rotated
 
 _TYPICAL_ROWS = 512
@@ -13,11 +14,26 @@ _TYPICAL_ROWS = 512
 
 def with_int8(kernels: Kernels, dtype: torch.dtype, wide: torch.dtype) -> Kernels:
     """wide: `dtype` if the CPU multiplies it natively, or else fp32."""
+    if int8_fault():
+        return rotated.with_rotated(kernels, dtype)
     multiply = partial(_multiply, dtype=wide)
     return rotated.with_rotated(
         kernels, dtype, turn_in=wide, pack=_pack, multiply=multiply,
         gated=lambda x, weight, _: matmul.activate(multiply(x, weight, wide)),
     )  # fmt: skip
+
+
+def int8_fault() -> str | None:
+    """Why oneDNN's int8 operators, which are private to torch, cannot be used, if they cannot."""
+
+    def check() -> None:
+        weight = torch.ones(16, 32).tril()
+        x = Rotated(*rotated.quantize(weight, rotated.rotation(32, weight.device, weight.dtype), torch.int8))
+        product = _multiply(x, _pack(weight, torch.int8), torch.float32)
+        if not torch.allclose(product, weight @ weight.T, atol=0.5):  # whole numbers, up to 16
+            raise ArithmeticError("a wrong product")
+
+    return try_private("torch.ops.onednn", check, instead="int8 matmuls are emulated in fp32, which is slow")
 
 
 def _pack(weight: Tensor, code: torch.dtype) -> Rotated:

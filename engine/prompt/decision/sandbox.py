@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from time import thread_time
-from typing import Any
+from typing import Any, NoReturn
 
 from jinja2 import Environment, Template, nodes, pass_context
-from jinja2.exceptions import SecurityError
+from jinja2.exceptions import SecurityError, TemplateError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 MAX_SECONDS = 5  # of the processor, for one prompt
@@ -17,9 +20,11 @@ _DEADLINE = "the deadline"  # a variable that no template can name
 
 def sandbox() -> Environment:
     """The one that transformers renders chat templates in, so that its dialect and its fixes carry over."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
+    from engine_kernels.private import try_private
 
-    own = _compile_jinja_template("").environment.overlay()
+    name, instead = "transformers' _compile_jinja_template", "decision templates run in Jinja's own sandbox"
+    fault = try_private(name, _transformers_sandbox, instead=instead)
+    own = _jinja_sandbox() if fault else _transformers_sandbox()
     own.filters = own.filters | {"_checked": _checked, "_paced": _paced}
     own.intercepted_binops, own.concat = frozenset(["*", "**"]), _join
     own.binop_table = own.binop_table | {"*": _multiply, "**": _power}
@@ -33,6 +38,38 @@ def limited(environment: Environment, tree: nodes.Template) -> Template:
 
 def render(template: Template, variables: Mapping[str, Any]) -> str:
     return template.render({**variables, _DEADLINE: thread_time() + MAX_SECONDS})
+
+
+def _transformers_sandbox() -> ImmutableSandboxedEnvironment:
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    environment = _compile_jinja_template("").environment
+    if not isinstance(environment, ImmutableSandboxedEnvironment):
+        raise TypeError("its environment is not a sandbox")
+    return environment.overlay()
+
+
+def _jinja_sandbox() -> ImmutableSandboxedEnvironment:
+    """transformers' dialect from public parts. The layout adds `tojson` and the date."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.globals["raise_exception"] = raise_exception
+    return environment
+
+
+class _Generation(Extension):
+    """The tag that marks an assistant's text for training. It changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
 class _Guard(NodeTransformer):
