@@ -1,5 +1,6 @@
 """A model's files: its weights, and what decides its prompts."""
 
+import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,18 +12,30 @@ from jinja2 import TemplateError
 
 from engine.errors import ModelError, SettingError
 from engine.model.checkpoint import Header
+from engine.model.formats import refuse_stored_format
 from engine.model.hub import Repo
 from engine.model.lora import read_settings
 from engine.model.refusals import refuse_unreadable
 from engine.model.source import Source
 from engine.prompt import Prompter, PromptWriter
 from engine.prompt.decision import DecisionPrompter, Recipe
+from engine.prompt.decision.recipe import SETTINGS_FILE, TEMPLATE_FILE
 from engine.prompt.tokenizer import has_tokenizer, load_tokenizer, tokenizer_hash
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+log = logging.getLogger("engine")
+
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_DECISION_FILES = SETTINGS_FILE, TEMPLATE_FILE
+_TOKENIZER, _TOKENIZER_CONFIG, _CHAT_TEMPLATE = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+_SPECIAL_TOKENS = "special_tokens_map.json", "added_tokens.json"
+_SMALL_SUFFIXES = ".json", ".jinja", ".txt", ".model"
 
 
 @dataclass(frozen=True)
@@ -36,14 +49,12 @@ class _Part:
 
     @classmethod
     def open(
-        cls,
-        location: str | Path,
-        role: str,
-        trust_remote_code: bool,
-        has_template: bool,
-        revision: str | None = None,
+        cls, location: str | Path, role: str, revision: str | None = None, *, has_template: bool
     ) -> Self:
-        repo = Repo.open(location, role, revision=revision, code=trust_remote_code)
+        repo = Repo.open(location, role, revision=revision)
+        if any(map(repo.has, _DECISION_FILES)):
+            repo.require_known(*_DECISION_FILES)
+        repo.fetch([*_DECISION_FILES, "config.json"])
         recipe = Recipe.of_checkpoint(repo.folder, repo.name)
         lora = "" if role == "adapter" or repo.has(_ADAPTER_CONFIG) else None
         if recipe and (named := recipe.settings.adapter):
@@ -64,6 +75,8 @@ class _Part:
     def base(self) -> str | None:
         """The model that it is only an adapter for. As in transformers, a folder's own weights come first."""
         repo = self.repo
+        if self.lora:  # whether the base is used depends on files that a partial cache may lack
+            repo.require_known("config.json", *repo.weight_files() if repo.has("config.json") else ())
         is_whole = repo.has("config.json") and all(map(repo.has, repo.weight_files()))
         if self.lora is None or (is_whole and (self.lora or not repo.commit)):
             return None
@@ -73,6 +86,36 @@ class _Part:
                 f"{repo.name} is an adapter that names no base. Give it as --adapter, with a --model."
             )
         return base
+
+    @property
+    def base_revision(self) -> str | None:
+        """The revision of its base that PEFT recorded. Unsloth has written its own name in that field."""
+        revision = self.lora_settings.get("revision")
+        on_hub = self.base and not Path(self.base).expanduser().exists()
+        return revision if on_hub and revision not in ("", "unsloth") else None
+
+
+def _fetch_tokenizer(repo: Repo, trust_remote_code: bool) -> None:
+    """Every file that decides the tokens or the chat template, and the model's code if it may run."""
+    repo.fetch([_TOKENIZER, _TOKENIZER_CONFIG, _CHAT_TEMPLATE])
+    settings = repo.read_json(_TOKENIZER_CONFIG) if repo.commit else {}
+    repo.require_known(
+        _TOKENIZER, _TOKENIZER_CONFIG, *() if "chat_template" in settings else [_CHAT_TEMPLATE]
+    )
+    if "added_tokens_decoder" not in settings:  # only then does transformers read these
+        repo.fetch(_SPECIAL_TOKENS)
+    at_top = sorted(path for path in repo.listed if "/" not in path)
+    if not repo.has(_TOKENIZER) or "auto_map" in settings:  # a Python class builds it from other files
+        repo.fetch(path for path in at_top if path.endswith(".model") or _is_vocabulary(path))
+    if trust_remote_code:
+        try:
+            repo.fetch(path for path in at_top if path.endswith((".py", *_SMALL_SUFFIXES)))
+        except ModelError as error:  # code that needs a missing file fails aloud
+            log.warning("Going on with the cached code: %s", error)
+
+
+def _is_vocabulary(path: str) -> bool:
+    return path.endswith(_SMALL_SUFFIXES) and any(word in path for word in ("vocab", "merges", "tekken"))
 
 
 @dataclass(frozen=True)
@@ -97,7 +140,7 @@ class ModelFiles:
     ) -> Self:
         """Download what is missing. Whatever can be refused is refused before the weights are fetched.
 
-        revision: the commit, tag or branch of `model` on the hub.
+        revision: the commit, tag or branch of `model` on the hub. It is not that of an adapter's base.
         weights: false when the caller has the model's tensors already.
         require_room: raises if such weights could not be loaded.
         """
@@ -106,14 +149,17 @@ class ModelFiles:
             files.prompter(sys.maxsize)
         if files.source.adapter:
             read_settings(files.source.adapter)
-        if weights and repo.commit:
-            for name in repo.weight_files():
-                repo.require(name)
-            if require_room and repo.missing(repo.weight_files()):
-                require_room(files.source, repo.headers())
-            repo.fetch(repo.weight_files())
+        needed = repo.weight_files() if weights and repo.commit else []
+        for name in needed:
+            repo.require(name)
+        if weights:
+            headers = repo.headers()
+            refuse_stored_format(repo, headers)
+            if require_room and repo.missing(needed):
+                require_room(files.source, headers)
         if tuned:
             tuned.repo.fetch([f"{tuned.lora}{_ADAPTER_WEIGHTS}"])
+        repo.fetch(needed)
         return files
 
     @classmethod
@@ -124,17 +170,17 @@ class ModelFiles:
         template: str | Path | None,
         orders: int | None,
         trust_remote_code: bool,
-        revision: str | None = None,
+        revision: str | None,
     ) -> tuple[Self, Repo, _Part | None]:
         """From small files alone. Also returns the repo with the weights, and the part with the LoRA."""
         own = None if template is None else Recipe.of_user(template)
         open_part = partial(_Part.open, has_template=own is not None)
-        named = open_part(model, "model", trust_remote_code, revision=revision)
-        parts = [open_part(named.base, "model", trust_remote_code), named] if named.base else [named]
+        named = open_part(model, "model", revision)
+        parts = [open_part(named.base, "model", named.base_revision), named] if named.base else [named]
         repo = parts[0].repo
         repo.require("config.json")
         if adapter is not None:
-            parts.append(open_part(adapter, "adapter", False))
+            parts.append(open_part(adapter, "adapter"))
         loras = {(part.repo.folder / part.lora).resolve(): part for part in parts if part.lora is not None}
         if len(loras) > 1:
             first, second, *_ = (part.repo.name for part in loras.values())
@@ -145,6 +191,9 @@ class ModelFiles:
         recipe = own or next(filter(None, (part.recipe for part in reversed(parts))), None)
         if recipe:
             recipe.check()
+        _fetch_tokenizer(repo, trust_remote_code)
+        for part in parts:
+            part.repo.warn_if_unlisted()
         folder, tuned = next(iter(loras.items()), (None, None))
         return (
             cls(
@@ -183,6 +232,7 @@ class ModelFiles:
 def load_prompter(
     model: str | Path,
     *,
+    revision: str | None = None,
     adapter: str | Path | None = None,
     template: str | Path | None = None,
     orders: int | None = None,
@@ -191,5 +241,5 @@ def load_prompter(
     """A model's prompt writer, without its weights. The options are those of `Engine.load`."""
     from engine.model.generic_config import context_of
 
-    files, *_ = ModelFiles._inspect(model, adapter, template, orders, trust_remote_code)
+    files, *_ = ModelFiles._inspect(model, adapter, template, orders, trust_remote_code, revision)
     return files.prompter(context_of(files.source.folder, trust_remote_code))

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from test_decision_files import LORA, TUNED, base, checkpoints, fake_hub, put, weights_among  # noqa: F401
+from mock_hub import fake_hub  # noqa: F401
+from test_decision_files import LORA, TUNED, base, checkpoints, put, weights_among  # noqa: F401
 from test_published import MODELS
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 

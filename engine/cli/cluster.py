@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -40,6 +40,7 @@ def on_cluster(
     # Workers run in other folders.
     paths = {name: load[name] for name in ("model", "adapter", "calibration", "template") if name in load}
     load = load | {name: str(Path(path).absolute()) for name, path in paths.items() if Path(path).exists()}
+    load = pinned(load)
     with joined(address):
         nodes = node_resources()
         share = Share.of(nodes, load.get("device", "auto"), replicas)
@@ -50,3 +51,13 @@ def on_cluster(
                 raise SettingError(lack)
             print(f"{lack}; the other copies wait for it to grow.", file=sys.stderr)
         yield share, load | {"device": share.device}
+
+
+def pinned(load: dict[str, Any]) -> dict[str, Any]:
+    """`load`, with the commit that this machine would take. Other nodes may have cached other commits."""
+    from engine.model.hub_client import commit_of
+
+    if not Path(load["model"]).expanduser().exists():
+        with suppress(Exception):  # the workers may have what this machine lacks, and otherwise say why not
+            return load | {"revision": commit_of(load["model"], load.get("revision"))}
+    return load

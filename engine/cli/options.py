@@ -47,6 +47,9 @@ def spec_of(model: str | None, url: str | None) -> str | None:
 class Loading:
     """The options of `Engine.load`. A command takes them all through `with_loading`."""
 
+    revision: Annotated[
+        str | None, Option(metavar="REV", help="The model's commit, tag or branch on the hub.")
+    ] = None
     device: Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or mps.")] = (
         "auto"
     )

@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 
 # These say only where and how fast a local model runs, so other deciders can do without them.
 TUNING = frozenset({"device", "tune", "graphs", "token_budget", "cache_bytes", "max_queue"})
-# These need only a model's small files, so a logprobs server can be given their prompts.
-PROMPTING = frozenset({"template", "orders", "trust_remote_code"})
+# These need only a model's small files.
+PROMPTING = frozenset({"revision", "template", "orders", "trust_remote_code"})
+# A logprobs server can be given any prompt, but it chooses its own weights.
+_FOR_LOGPROBS = PROMPTING - {"revision"} | {"calibration"}
 
 
 class Decider(Protocol):
@@ -74,6 +76,6 @@ def honoured(spec: Spec, load_options: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in load_options.items()
         if name not in TUNING and value is not None and value is not False and value != "auto"
     }
-    if refused := sorted(given.keys() - ({*PROMPTING, "calibration"} if spec.kind == "logprobs" else set())):
+    if refused := sorted(given.keys() - (_FOR_LOGPROBS if spec.kind == "logprobs" else set())):
         raise SettingError(f"{', '.join(refused)}: only for a model that is loaded here, and not for {spec}")
     return given

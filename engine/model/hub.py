@@ -1,55 +1,60 @@
 """A model's or an adapter's files, in a folder or on the Hugging Face hub."""
 
-import glob
 import json
-from collections.abc import Iterable
-from contextlib import suppress
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import get_cached_repo_tree, get_safetensors_metadata, snapshot_download
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
-from huggingface_hub.utils import tqdm
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
-from engine.errors import ModelError
-from engine.model.checkpoint import INDEX, Header, itemsize_of
+from engine.errors import EngineError, ModelError, SettingError
+from engine.model import hub_client
+from engine.model.checkpoint import INDEX, Header, itemsize_of, stored_tensors
+
+log = logging.getLogger("engine")
 
 _ADVICE = {
     "model": "Name a hub id or a folder of safetensors with --model (in Python, Engine.load(model)).",
     "adapter": "Name a PEFT LoRA's hub id or folder with --adapter (in Python, adapter=).",
 }
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 
 
 @dataclass(frozen=True)
 class Repo:
-    """Its configs and tokenizer are in `folder`. Anything else is there once it has been fetched."""
+    """A file is in `folder` once it has been fetched. The hub is asked only for what the cache lacks."""
 
     name: str
     role: str  # "model" or "adapter"
     folder: Path
     listed: frozenset[str]  # every file that the hub has, by its path
     commit: str | None  # None for a local folder
+    unlisted: str | None = None  # why the hub gave no listing, if the cache has none either
 
     @classmethod
-    def open(
-        cls, location: str | Path, role: str = "model", *, revision: str | None = None, code: bool = False
-    ) -> Self:
-        """code: also download its Python files."""
+    def open(cls, location: str | Path, role: str = "model", *, revision: str | None = None) -> Self:
+        """A tag or a branch means the commit that the cache has for it, if it has one."""
         folder, name = Path(location).expanduser(), str(location)
         if name.lower().endswith("gguf") and not (folder / "config.json").is_file():
             raise ModelError(f"{name} is GGUF, which is not supported. {_ADVICE[role]}")
         if folder.exists():
+            if revision is not None:
+                raise SettingError(f"revision: only for a model on the hub, and {name} is a folder")
             return cls(folder.resolve().name, role, folder, frozenset(), None)
-        patterns = _SMALL_FILES + ["*.py"] * code
-        folder = _download(
-            name, role, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=_NoBar
-        )
-        listed: frozenset[str] = frozenset()
-        with suppress(CachedRepoTreeNotFoundError):  # offline, in a cache that another client filled
-            listed = frozenset(file.path for file in get_cached_repo_tree(name, revision=folder.name))
-        return cls(name, role, folder, listed, commit=folder.name)
+        unlisted = None
+        with _explained(role, f"{name} at {revision}" if revision else name):
+            found = hub_client.cached(name, revision)
+            found = found or hub_client.look_up(name, revision, hub_client.DEADLINE_S)
+        if found.listed is None:  # transformers and PEFT fetch single files, and keep no listing
+            has_weights = any(found.folder.glob("*.safetensors"))
+            seconds = hub_client.BRIEF_DEADLINE_S if has_weights else hub_client.DEADLINE_S
+            try:
+                found = hub_client.look_up(name, found.commit, seconds)
+            except Exception as error:
+                unlisted = hub_client.reason(error)
+        return cls(name, role, found.folder, found.listed or frozenset(), found.commit, unlisted)
 
     def has(self, path: str) -> bool:
         """Whether it holds this file, here or on the hub."""
@@ -68,7 +73,28 @@ class Repo:
             raise ModelError(f"cannot read {self.folder / path}: it is not a JSON object")
         return value
 
+    def require_known(self, *paths: str) -> None:
+        """Raises if the hub may have one of these files, and can be neither asked nor known to lack it."""
+        if self.unlisted and self.commit:
+            for path in paths:
+                if not (self.has(path) or hub_client.recorded_absent(self.name, self.commit, path)):
+                    raise ModelError(
+                        f"cannot get the {self.role} {self.name} ({path} is not cached): {self.unlisted}."
+                    )
+
+    def warn_if_unlisted(self) -> None:
+        if self.unlisted:
+            log.warning(
+                "The cache has no list of the files of %s, so it is read as an ordinary %s, though the hub "
+                "may hold a tuned prompt or a head for it. One load that reaches the hub settles that. "
+                "This one could not: %s.",
+                self.name,
+                self.role,
+                self.unlisted,
+            )
+
     def require(self, path: str) -> None:
+        self.require_known(path)
         if not self.has(path):
             gguf = any(self.folder.glob("*.gguf")) or any(file.endswith(".gguf") for file in self.listed)
             found = "holds GGUF, which is not supported" if gguf else f"has no {path}"
@@ -84,31 +110,33 @@ class Repo:
         return [path for path in paths if path in self.listed and not (self.folder / path).is_file()]
 
     def headers(self) -> list[Header]:
-        """Of the weights, read on the hub. Empty from a mirror that serves only whole files."""
-        try:
-            files = get_safetensors_metadata(self.name, revision=self.commit).files_metadata.values()
-        except Exception:  # the download that follows reports what is wrong, if anything is
+        """Of the weights, read here or else on the hub. Empty if they cannot be read apart from the rest."""
+        if not (self.commit and (missing := self.missing(self.weight_files()))):
+            with suppress(ModelError):  # the load reports it
+                return list(stored_tensors(self.folder))
             return []
-        tensors = (item for file in files for item in file.tensors.items())
-        return [Header(name, x.shape, itemsize_of(x.dtype)) for name, x in tensors]
+        with self._fetching(missing):
+            tensors = hub_client.tensor_headers(self.name, self.commit)
+        return [Header(name, x.shape, itemsize_of(x.dtype)) for name, x in tensors.items()]
 
     def fetch(self, paths: Iterable[str]) -> None:
-        if missing := self.missing(paths):
-            _download(
-                self.name, self.role, revision=self.commit, allow_patterns=list(map(glob.escape, missing))
-            )
+        """Download those that the hub has and the cache lacks."""
+        if self.commit and (missing := self.missing(paths)):
+            with self._fetching(missing):
+                hub_client.download(self.name, self.commit, missing)
+
+    def _fetching(self, missing: list[str]) -> AbstractContextManager[None]:
+        files = f"{missing[0]} and {len(missing) - 1} more are" if missing[1:] else f"{missing[0]} is"
+        return _explained(self.role, f"{self.name} ({files} not cached)")
 
 
-class _NoBar(tqdm):
-    """The hub client draws a bar even for files that it already has."""
-
-    def __init__(self, *positional: Any, **named: Any) -> None:
-        super().__init__(*positional, **named | {"disable": True})
-
-
-def _download(name: str, role: str, **options: Any) -> Path:
+@contextmanager
+def _explained(role: str, what: str) -> Iterator[None]:
     try:
-        return Path(snapshot_download(name, **options))
+        yield
+    except EngineError:
+        raise
     except Exception as error:  # the hub client passes on the errors of its HTTP library
-        reason = str(error).strip().partition("\n")[0][:160]
-        raise ModelError(f"cannot get the {role} {name} ({reason}). {_ADVICE[role]}") from error
+        misnamed = type(error) in (HFValidationError, RepositoryNotFoundError)
+        advice = f" {_ADVICE[role]}" if misnamed else ""
+        raise ModelError(f"cannot get the {role} {what}: {hub_client.reason(error)}.{advice}") from error

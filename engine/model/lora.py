@@ -22,6 +22,8 @@ _VARIANTS = (
     "fan_in_fan_out",
     "kasa_config",
     "layer_replication",
+    "lora_bias",
+    "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
 )
@@ -44,7 +46,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
         _INITS_THAT_ALTER_THE_BASE
     )
     if refused:
-        raise ModelError(f"{path} has {refused[0]} = {settings.get(refused[0])!r}, which cannot be merged")
+        raise ModelError(
+            f"{path} has {refused[0]} = {repr(settings.get(refused[0]))[:80]}, which cannot be merged here. "
+            "If PEFT's merge_and_unload() can merge it, save that model and load it."
+        )
     return settings
 
 

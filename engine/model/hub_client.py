@@ -1,0 +1,183 @@
+"""Calls to the Hugging Face hub and to its cache. A hub that fails does so soon, and by cause."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Thread
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies
+
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import TensorInfo, tqdm
+
+from engine.errors import SettingError
+
+DEADLINE_S = 15.0  # for a reply that a load cannot do without
+BRIEF_DEADLINE_S = 3.0  # for the listing of a commit whose files are cached
+_BAR_BYTES = 1 << 20  # a smaller file has arrived before its bar could be read
+_REVISION = re.compile(r"(?!.*\.\.)[^\s/\\:\x00][^\s\\:\x00]*")
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A commit's folder in the cache."""
+
+    folder: Path
+    listed: frozenset[str] | None  # every file that the commit has on the hub; None if that is not known
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+
+def cached(name: str, revision: str | None) -> Snapshot | None:
+    """What the cache has of a revision, however little. It makes no network call."""
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise SettingError(f"the revision should be a commit, a tag or a branch; got {revision!r}")
+    with suppress(errors.LocalEntryNotFoundError):
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+        return Snapshot(folder, _cached_listing(name, folder.name))
+    return None
+
+
+def look_up(name: str, revision: str | None, seconds: float) -> Snapshot:
+    """Ask the hub for a revision's commit and listing, which the cache then keeps. No file is downloaded."""
+
+    def ask() -> Snapshot:
+        # This call raises the cause of a failure, where the next would fall back on the cache in silence.
+        info = HfApi().model_info(name, revision=revision, timeout=seconds)
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=_Bar))
+        listed = _cached_listing(name, folder.name)
+        if listed is None and info.siblings and info.sha == folder.name:  # the cache is read-only
+            listed = frozenset(file.rfilename for file in info.siblings)
+        if listed is None:
+            raise OSError("the hub did not list its files")
+        return Snapshot(folder, listed)
+
+    def keep(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No files matched")
+
+    hub_log = logging.getLogger(snapshot_download.__module__)
+    hub_log.addFilter(keep)
+    try:
+        return _within(seconds, ask)
+    finally:
+        hub_log.removeFilter(keep)
+
+
+def commit_of(name: str, revision: str | None) -> str:
+    """The commit that a load on this machine would take."""
+    return (cached(name, revision) or look_up(name, revision, DEADLINE_S)).commit
+
+
+def recorded_absent(name: str, commit: str, path: str) -> bool:
+    """Whether some client asked the hub for this file, and noted that there is none."""
+    return not isinstance(try_to_load_from_cache(name, path, revision=commit), str | None)
+
+
+def _require_access(name: str, commit: str) -> None:
+    """Raises if files cannot be had now. A download would retry for minutes before it said so."""
+    url = hf_hub_url(name, "config.json", revision=commit)
+    with suppress(errors.EntryNotFoundError):
+        _within(DEADLINE_S, lambda: get_hf_file_metadata(url, timeout=DEADLINE_S))
+
+
+def tensor_headers(name: str, commit: str) -> dict[str, TensorInfo]:
+    """Empty from a mirror that serves only whole files."""
+    _require_access(name, commit)
+    try:
+        found = _within(4 * DEADLINE_S, lambda: HfApi().get_safetensors_metadata(name, revision=commit))
+    except Exception:  # the download that follows reports what is wrong, if anything is
+        return {}
+    return {key: tensor for file in found.files_metadata.values() for key, tensor in file.tensors.items()}
+
+
+def download(name: str, commit: str, paths: Sequence[str]) -> None:
+    _require_access(name, commit)
+    for path in paths:
+        hf_hub_download(name, path, revision=commit, tqdm_class=_Bar)
+
+
+def _within(seconds: float, call: Callable[[], _T]) -> _T:
+    """Some of the hub client's requests have no timeout, and none covers a name lookup."""
+    outcome = Future[_T]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, name="hub", daemon=True).start()
+    return outcome.result(seconds)
+
+
+def reason(error: BaseException) -> str:
+    """Why a call failed, and what to do about it."""
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    host = urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2]
+    said = " ".join(str(error).split())[:300]
+    response = getattr(error, "response", None)
+    status, kinds = getattr(response, "status_code", 0), {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, errors.HFValidationError):
+        return "there is no such folder, and that is not the form of a hub id"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE (or TRANSFORMERS_OFFLINE) is set. Unset it for one run"
+    if isinstance(error, errors.GatedRepoError):
+        return f"it is gated. Accept its terms on its page at {host}, then {_LOG_IN}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the hub has no such commit, tag or branch of it. Name another with --revision"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"there is no such folder, and no such repository at {host}. If it is private, {_LOG_IN}"
+    if status == 429:
+        wait = getattr(response, "headers", {}).get("retry-after", "")
+        when = f"in {wait} s" if wait.isdigit() else "in a few minutes"
+        return f"{host} has rate-limited this machine. Try again {when}; for a higher limit, {_LOG_IN}"
+    if status in (401, 403):
+        return f"{host} refused access (status {status}). With a token that may read it, {_LOG_IN}"
+    if status >= 500:
+        return f"{host} is failing (status {status}). Try again later"
+    if isinstance(error, ImportError) and "socks" in said.lower():
+        return "a SOCKS proxy is set, which needs a package: pip install socksio. Or unset ALL_PROXY"
+    # By name, since the hub client's HTTP library differs between its versions.
+    route = "the network and the proxy that is set" if getproxies().keys() - {"no"} else "the network"
+    if kinds & {"TimeoutError", "TimeoutException"}:
+        return f"{host} did not reply in time. Check {route}"
+    if "TransportError" in kinds:
+        return f"{host} cannot be reached ({said}). Check {route}"
+    return said.rstrip(".") or type(error).__name__
+
+
+def _cached_listing(name: str, commit: str) -> frozenset[str] | None:
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return frozenset(file.path for file in get_cached_repo_tree(name, revision=commit))
+    return None
+
+
+class _Bar(tqdm):
+    """The bytes of a large file. The hub client's own bar stays out of logs, where a long wait needs it."""
+
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        named["disable"] = (named.get("total") or 0) < _BAR_BYTES
+        if not (sys.stderr and sys.stderr.isatty()):
+            named["mininterval"] = 10
+        super().__init__(*positional, **named)
