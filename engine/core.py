@@ -153,7 +153,11 @@ class Engine:
             require_room=partial(require_room, settings),
         )
         worker = Worker(partial(start, files.source, settings, weights), max_queue)
-        engine = cls(files, worker, fingerprint(files.source, weights), max_request_tokens)
+        try:
+            engine = cls(files, worker, fingerprint(files.source, weights), max_request_tokens)
+        except BaseException:
+            worker.close()
+            raise
         if weights is not None:  # now, since the engine does not keep the caller's tensors
             sampled = sampled_fingerprint(files.source, weights)
             engine._sampled_revision = lambda: sampled
@@ -310,6 +314,7 @@ class Engine:
         self.close()
 
     def _prepare(self, value: Request | Mapping[str, Any], scope: str) -> _Call:
+        self._worker.require_available()  # first, as a forked child may find the tokenizer's locks held
         _require_text(scope)
         request = parse_request(value)
         calibrated = self._calibrated
@@ -325,6 +330,7 @@ class Engine:
         return _Call(request, job, columns, prompt.readings, prompt.corrections, calibration)
 
     def _prepare_tokens(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], scope: str) -> Job:
+        self._worker.require_available()
         _require_text(scope)
         lists = [prompt if isinstance(prompt, list) else list(map(index, prompt)) for prompt in prompts]
         if not all(lists):

@@ -1,26 +1,35 @@
 """The one thread that owns the device, and the bounded queue in front of it."""
 
+import ctypes
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack, closing
 from queue import SimpleQueue
 from threading import RLock, Thread, current_thread
 
 from engine.errors import BusyError, UnavailableError
 from engine.runtime.backend import Backend
+from engine.runtime.cores import ContentionWatch, keep_within_quota
 from engine.runtime.job import Job
 from engine.runtime.native import release_helpers
 
 log = logging.getLogger("engine")
 
 _TOKENS_PER_PLACE = 4096  # a longer job takes several places in the queue
+_FORKED = (
+    "the engine was loaded before this process forked, and its thread did not survive the fork. "
+    "Load it in the child, or share one engine between threads"
+)
 
 
 class Worker:
     """Whatever has arrived when a pass ends may join the next. An idle worker starts at once."""
 
     def __init__(self, start: Callable[[], Backend], max_queue: int) -> None:
-        self.unavailable: str | None = None  # why it takes no more work
+        self._stopped: str | None = None  # why
+        self._pid, self._loading = os.getpid(), True
         self.queued = 0  # places taken by unsettled jobs
         self._max_queue = max_queue
         self._lock = RLock()  # the garbage collector may call `close` on a thread that holds it
@@ -28,8 +37,21 @@ class Worker:
         self._starts, started = [start], Future[Backend]()
         self._thread = Thread(target=self._work, args=(started,), name="forkscore", daemon=True)
         self._thread.start()
-        self.scheduler = started.result()
+        try:
+            self.scheduler = started.result()
+        except BaseException:  # Ctrl-C, if the thread is still loading
+            self._abandon()
+            raise
         self._on_cpu = self.scheduler.facts.device.type == "cpu"
+
+    @property
+    def unavailable(self) -> str | None:
+        """Why it takes no more work, or None while it does."""
+        return self._stopped if self._pid == os.getpid() else _FORKED
+
+    def require_available(self) -> None:
+        if reason := self.unavailable:
+            raise UnavailableError(reason)
 
     def submit(self, job: Job) -> None:
         """An empty queue takes any job; otherwise it must fit."""
@@ -42,8 +64,7 @@ class Worker:
         if self._on_cpu:
             release_helpers()
         with self._lock:
-            if self.unavailable:
-                raise UnavailableError(self.unavailable)
+            self.require_available()
             if self.queued and self.queued + places > self._max_queue:
                 raise BusyError("the engine's queue is full")
             self.queued += places
@@ -52,35 +73,60 @@ class Worker:
 
     def close(self) -> None:
         """Finish what is queued, then free the model."""
+        if self._pid != os.getpid():  # another thread may have held the lock at the fork
+            return
         with self._lock:
-            self.unavailable = "the engine is closed"
+            self._stopped = "the engine is closed"
             self._inbox.put(None)
         if current_thread() is not self._thread:
             self._thread.join()
         self.__dict__.pop("scheduler", None)
 
+    def _abandon(self) -> None:
+        """Interrupt the load and wait for the thread: exiting while it is inside torch aborts the process."""
+        with self._lock:
+            if self._loading:
+                thread = ctypes.c_ulong(self._thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
+        self.close()
+
     def _work(self, started: Future[Backend]) -> None:
+        with ExitStack() as stack:
+            try:
+                try:
+                    watch = stack.enter_context(closing(ContentionWatch(keep_within_quota())))
+                    watch.computing.set()
+                    scheduler = self._starts.pop()()  # popped, to let go of the weights that it was given
+                finally:
+                    with self._lock:
+                        self._loading = False
+            except BaseException as error:
+                started.set_exception(error)
+                return
+            started.set_result(scheduler)
+            self._serve(scheduler, watch)
+
+    def _serve(self, scheduler: Backend, watch: ContentionWatch) -> None:
+        on_cpu = scheduler.facts.device.type == "cpu"
+        job, closed = None, False
         try:
-            scheduler = self._starts.pop()()  # popped, to let go of the weights that it was given
-        except BaseException as error:
-            started.set_exception(error)
-            return
-        started.set_result(scheduler)
-        job, closing = None, False
-        try:
-            while scheduler.jobs or not closing:
-                if scheduler.facts.device.type == "cpu" and not scheduler.jobs and self._inbox.empty():
+            watch.computing.clear()
+            while scheduler.jobs or not closed:
+                if on_cpu and not scheduler.jobs and self._inbox.empty():
+                    watch.computing.clear()
                     release_helpers()
-                while not self._inbox.empty() or not (scheduler.jobs or closing):
+                while not self._inbox.empty() or not (scheduler.jobs or closed):
                     if job := self._inbox.get():
                         scheduler.admit(job)
-                    closing |= job is None
+                    closed |= job is None
                 job = None
+                if on_cpu:
+                    watch.computing.set()
                 scheduler.step()
         except BaseException as error:  # the device's state is now unknown, so no later answer can be trusted
             log.exception("The device thread has stopped.")
             with self._lock:
-                self.unavailable = f"the device thread has stopped: {type(error).__name__}: {error}"
+                self._stopped = f"the device thread has stopped: {type(error).__name__}: {error}"
             unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
             for stranded in filter(None, [job, *scheduler.jobs, *unread]):
-                stranded.settle(UnavailableError(self.unavailable))
+                stranded.settle(UnavailableError(self._stopped))
