@@ -31,6 +31,7 @@ MOE = "Qwen3.6-35B-A3B"
 # Head sizes 64, 128 and 256. The fourth layer of SmolLM3 has no rope.
 PARITY_SHAPES = ("SmolLM2-360M", "SmolLM3-3B", "Qwen3-0.6B", "Qwen3.5-4B", MOE)
 FORMS = ("fp8", "int8", "nf4")  # timed on CUDA
+HALVES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 SUFFIXES = (1, 2, 63, 64, 65, 130)
 
 
@@ -54,25 +55,25 @@ def parity(shape: str, device: torch.device, **changes: Any) -> dict[str, Any]:
     faults = list(result["path"]["faults"])
     if not error < TOLERANCE:
         faults.append(f"fp32 logits are {error:.2g} from transformers'")
-    if Settings.resolve(str(device), "auto").dtype == torch.bfloat16:
-        result |= drift(shape, device, Workload(300, (20,) * (256 if on_gpu else 24)), **cut)
-        faults += [f"in bf16, {fault}" for fault in result["bf16_path"]["faults"]]
-        if not result["bf16_drift"] <= result["transformers_bf16_drift"]:
-            faults.append("bf16 drifts further from fp32 than transformers does")
+    if half := HALVES.get(Settings.resolve(str(device), "auto").dtype):
+        result |= drift(shape, device, half, Workload(300, (20,) * (256 if on_gpu else 24)), **cut)
+        faults += [f"in {half}, {fault}" for fault in result[f"{half}_path"]["faults"]]
+        if not result[f"{half}_drift"] <= result[f"transformers_{half}_drift"]:
+            faults.append(f"{half} drifts further from fp32 than transformers does")
     return result | {"faults": faults}
 
 
-def drift(shape: str, device: torch.device, workload: Workload, **changes: Any) -> dict[str, Any]:
-    """The largest change in a question's probabilities from fp32 to bf16, averaged over questions."""
-    engine, model = load_pair(shape, str(device), "bfloat16", **changes)
+def drift(shape: str, device: torch.device, half: str, workload: Workload, **changes: Any) -> dict[str, Any]:
+    """The largest change in a question's probabilities from fp32 to `half`, averaged over questions."""
+    engine, model = load_pair(shape, str(device), "auto", **changes)
     with engine:
         request = workload.draw(random.Random(0), engine.vocab)
         ours, theirs = peers.forkscore(engine, *request), peers.forked(model, *request)
         path = path_taken(engine)
     exact = peers.forked(model.float(), *request).softmax(-1)
-    return {"bf16_path": path} | {
+    return {f"{half}_path": path} | {
         name: float((logits.softmax(-1) - exact).abs().amax(-1).mean())
-        for name, logits in (("bf16_drift", ours), ("transformers_bf16_drift", theirs))
+        for name, logits in ((f"{half}_drift", ours), (f"transformers_{half}_drift", theirs))
     }
 
 

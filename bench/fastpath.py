@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 from bench import peers
 from bench.workloads import Workload
 from engine import Engine
+from engine.model.devices import before_ampere
 
 _PROBE = Workload(30, (10, 20))
 # By device: its table of kernels, and the operators that the table has no faster form of.
@@ -28,6 +29,8 @@ def path_taken(engine: Engine, device_type: str | None = None) -> dict[str, Any]
     path: dict[str, Any] = {"name": f"{facts.kernels} kernels", "kernels": facts.kernels}
     faults = [facts.fallback] if facts.fallback else []
     kernels, portable = _FAST.get(kind, ("portable", set(facts.portable)))
+    if old_card := before_ampere(engine.device):  # whose fast path has no graphs either
+        portable = {"attend", "delta_rule"}
     if facts.kernels != kernels:
         faults.append(f"it ran the {facts.kernels} kernels, not the {kernels} ones")
     elif slow := [name for name in facts.portable if name not in portable]:
@@ -40,7 +43,8 @@ def path_taken(engine: Engine, device_type: str | None = None) -> dict[str, Any]
         path |= {"passes": passes, "graph_passes": replayed}
         path["name"] += " in CUDA graphs" if replayed else " without graphs"
         # A pass over very many cached tokens or states fits no graph, so a few may be launched one by one.
-        if replayed - before["graph_passes"] < passes - before["passes"] or 2 * replayed <= passes:
+        missed = replayed - before["graph_passes"] < passes - before["passes"] or 2 * replayed <= passes
+        if missed and not old_card:
             faults.append(f"only {replayed} of {passes} passes replayed a CUDA graph")
     elif kind == "cpu":
         matmuls = sum(event.count for event in profiled(engine, _PROBE) if event.key in _ONEDNN_MATMULS)

@@ -1,19 +1,23 @@
 """check-device fails unless the fast path is in use. CUDA's is a mock here, and real in test_gpu.py."""
 
 import json
+import logging
+import sys
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from models import FAMILIES, TINY, TOKEN_IDS, forked_prompts, tiny, unforked
+from models import FAMILIES, TINY, TOKEN_IDS, decoder_for, forked_prompts, tiny, unforked
 
-from bench import device
+from bench import device, fastpath
 from bench.fastpath import path_taken
 from bench.workloads import Workload
 from engine import Engine
 from engine.runtime import cuda, startup
+from engine.runtime.graphs import Graphs, Limits
+from engine.runtime.plan import Pass
 from engine.runtime.settings import Settings
 from engine_kernels import Kernels, cpu
 from engine_kernels.layout import Capacity, Layout, tabulate
@@ -66,7 +70,7 @@ def without(**operators):
         ("engine_kernels.cpu._onednn_supports", lambda dtype: False, "no matmul ran on weights reordered"),
         ("engine.runtime.startup.cpu_kernels", lambda *_, **__: PLAIN, "the portable kernels, not the cpu"),
         ("engine.runtime.startup.cpu_kernels", without(attend=PLAIN.attend), "in plain torch: attend"),
-        ("engine_kernels.cpu._reorder", raises, "planted"),
+        ("engine_kernels.cpu._reorder", raises, "no matmul ran on weights reordered"),
     ],
 )
 def test_check_device_fails_on_a_slower_path(check_device, monkeypatch, target, fault, said):
@@ -101,8 +105,8 @@ def mock_triton(plain, *, eight_bit, **operators):
 class MockGraphs:
     """Launches the operators one by one."""
 
-    def __init__(self, decoder, token_budget, record):
-        self.decoder, self.memory = decoder, decoder.new_memory([], decoder.new_kv(token_budget), 1)
+    def __init__(self, decoder, limits, record):
+        self.decoder, self.memory = decoder, decoder.new_memory([], decoder.new_kv(limits.rows), 1)
 
     def fits(self, step):
         return True
@@ -131,11 +135,11 @@ def mock_cuda(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda, "Graphs", MockGraphs)
     tiny(**DEEP).save_pretrained(tmp_path)
 
-    def load(tune=True, quantize=None, graphs=True):
-        settings = Settings.resolve("cpu", "float32", tune=tune, quantize=quantize, graphs=graphs)
+    def load(tune=True, quantize=None, graphs=True, dtype="float32"):
+        settings = Settings.resolve("cpu", dtype, tune=tune, quantize=quantize, graphs=graphs)
         monkeypatch.setattr(startup, "Runner", lambda plain, *_: cuda.cuda_runner(plain, settings, 64))
         options = {"tune": False, "quantize": quantize, "token_budget": 64}
-        return Engine.load(tmp_path, device="cpu", dtype="float32", **options)
+        return Engine.load(tmp_path, device="cpu", dtype=dtype, **options)
 
     return load
 
@@ -161,6 +165,7 @@ def test_mock_cuda_counts_its_graphs(mock_cuda):
         (cuda, "_triton_kernels", partial(mock_triton, attend=ignores_the_past), "cpu", "attend is off"),
         (cuda, "_triton_kernels", partial(mock_triton, attend=PLAIN.attend), "triton", "plain torch: attend"),
         (cuda, "Recorder", raises, "triton", "CUDA graphs failed with RuntimeError: planted"),
+        (cuda, "free_bytes", lambda _: 1000, "triton", "too little for their buffers"),
         (cuda, "Graphs", WrongGraphs, "triton", "a CUDA graph is off"),
         (MockGraphs, "fits", lambda *_: False, "triton", "only 0 of"),
     ],
@@ -175,6 +180,55 @@ def test_mock_cuda_still_answers_after_a_fault_and_is_found_out(
     assert np.abs(logits - unforked(tiny(**DEEP), PROMPTS)).max() < 1e-3
     assert path["kernels"] == kernels and said in path["faults"][0]
     assert not engine.facts.fallback or ("TUNED CUDA PATH FAILED" in caplog.text and said in caplog.text)
+
+
+@pytest.fixture
+def mock_t4(mock_cuda, monkeypatch):
+    for module in cuda, fastpath:
+        monkeypatch.setattr(module, "before_ampere", lambda _: True)
+    return mock_cuda
+
+
+def test_mock_t4_takes_no_graphs_and_that_is_its_fast_path(mock_t4, monkeypatch, caplog):
+    kernels = partial(mock_triton, attend=PLAIN.attend, delta_rule=PLAIN.delta_rule)
+    monkeypatch.setattr(cuda, "_triton_kernels", kernels)
+    with mock_t4(dtype="float16") as engine:
+        path = path_taken(engine, "cuda")
+    assert (path["name"], path["faults"]) == ("triton kernels without graphs", [])
+    assert "FAILED" not in caplog.text
+
+
+def test_mock_t4_compiles_nothing_for_bf16(mock_t4, monkeypatch, caplog):
+    monkeypatch.setattr(cuda, "_triton_kernels", raises)
+    with mock_t4(dtype="bfloat16") as engine:
+        assert "float16 is faster" in engine.facts.fallback and "planted" not in caplog.text
+
+
+def test_a_pass_beyond_the_graphs_limits_runs_without_them(tmp_path):
+    decoder = decoder_for(tiny("hybrid"), tmp_path)
+    graphs = Graphs(decoder, Limits(rows=32, past=50, slots=3), lambda forward: forward)
+    largest = Pass(tokens=[0] * 32, past=[decoder.new_kv(50)], slots=3)
+    assert graphs.fits(largest)
+    for more in {"tokens": [0] * 33}, {"past": [decoder.new_kv(51)]}, {"slots": 4}:
+        assert not graphs.fits(replace(largest, **more))
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_the_build_and_the_capture_show_progress(mock_cuda, terminal, monkeypatch, capsys, caplog):
+    def graphs(decoder, limits, record):
+        Graphs(decoder, limits, lambda forward: forward)
+        return MockGraphs(decoder, limits, record)
+
+    monkeypatch.setattr(cuda, "Graphs", graphs)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    with caplog.at_level(logging.INFO, "engine"):
+        mock_cuda().close()
+    out, err = capsys.readouterr()
+    for task, count in ("Building the GPU kernels", "3/3"), ("Capturing CUDA graphs", "4/4"):
+        assert caplog.text.count(task) == (0 if terminal else 2)
+        assert not terminal or (task in err and count in err)
+    assert out == "" and ("\x1b" in err) == terminal
 
 
 @pytest.mark.parametrize(("quantize", "kernels"), [(None, "cpu"), ("int8", "triton")])

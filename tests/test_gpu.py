@@ -8,6 +8,7 @@ from models import FAMILIES, TOKEN_IDS, forked_prompts, tangled_prompts, tiny, u
 
 from bench.fastpath import path_taken
 from engine import Engine
+from engine.model.devices import before_ampere
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +22,8 @@ def load(model, folder, dtype="float32", **options):
 def assert_all_fast(engine):
     path = path_taken(engine)
     assert path["faults"] == []
-    assert (path["kernels"], path["graph_passes"]) == ("triton", path["passes"])
+    replayed = 0 if before_ampere(engine.device) else path["passes"]
+    assert (path["kernels"], path["graph_passes"]) == ("triton", replayed)
 
 
 def drift(engine, model):
@@ -59,6 +61,10 @@ def test_8_bit_matmuls_run_in_triton_tuned_or_not(form, tune, tmp_path):
             assert_all_fast(engine)
 
 
+@pytest.mark.skipif(
+    torch.cuda.is_available() and before_ampere(torch.device("cuda")),
+    reason="needs a CUDA GPU from Ampere on",
+)
 def test_a_failed_capture_is_reported(tmp_path, monkeypatch):
     def no_memory():
         raise torch.OutOfMemoryError("planted")

@@ -1,11 +1,14 @@
 """The operators that MPS runs, run on the CPU and checked against what torch implements for MPS."""
 
+import os
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchgen
 import yaml
 from checkpoints import PROJECTIONS, fp8, quantized, save, wide
@@ -25,6 +28,7 @@ from engine_kernels import Kernels
 SDPA = torch.ops.aten.scaled_dot_product_attention.default  # torch picks its MPS kernel inside
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
 WRONG_OR_SLOW = {"histc", "linalg_solve_triangular", "triangular_solve", "linalg_inv_ex", "_grouped_mm"}
+IN_PLACE_MATMULS = {"addmm_", "addmv_", "addbmm_", "baddbmm_"}
 
 
 @cache
@@ -45,16 +49,23 @@ def runs_on_mps(name):
     return any(backend == "MPS" or backend.startswith("Composite") for backend in backends)
 
 
+def is_whole(tensor):
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 class Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.names, self.dtypes, self.attention = set(), set(), []
+        self.matmuls_into_views = set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if operator is SDPA:
             self.attention.append((args, kwargs))
             return operator(*args, **kwargs)
+        if operator.overloadpacket.__name__ in IN_PLACE_MATMULS and not is_whole(args[0]):
+            self.matmuls_into_views.add(operator.name())
         with self:
             result = operator.decompose(*args, **kwargs)
         if result is NotImplemented:
@@ -89,19 +100,62 @@ def test_every_operator_and_dtype_exists_on_mps(family, form, dtype, tmp_path):
     assert not {name.partition(".")[0] for name in seen.names} & WRONG_OR_SLOW
     # The table lists these, but cannot say whether a device writes into a slice or keeps an integer's bits.
     assert not {name for name in seen.names if name == "view.dtype" or name.endswith(".out")}
+    assert not seen.matmuls_into_views  # macOS 14 would write a temporary
     assert seen.dtypes <= DTYPES
     assert seen.attention
     for (q, k, _, mask, *more), named in seen.attention:  # is_causal leaks, and masked GQA is missing
         assert mask.dtype == torch.bool and q.shape[1] == k.shape[1] and not any([*more, *named.values()])
 
 
-@pytest.mark.parametrize(("new_macos", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
-def test_mps_is_picked_when_there_is_no_cuda(new_macos, dtype, monkeypatch):
+@pytest.fixture
+def mac(monkeypatch):
+    """Makes torch report MPS alone. Returns the caps that are put on its memory."""
+    caps = []
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": ""})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "set_per_process_memory_fraction", caps.append)
+    return caps
+
+
+@pytest.mark.parametrize(("new_macos", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_mps_is_picked_when_there_is_no_cuda(new_macos, dtype, mac, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *version: new_macos)
     settings = Settings.resolve("auto", "auto")
     assert (settings.device.type, settings.dtype) == ("mps", dtype)
+
+
+def test_memory_is_capped_at_the_working_set(mac):
+    Settings.resolve("mps", "float32")
+    assert mac == [1.0] and float(os.environ["PYTORCH_MPS_LOW_WATERMARK_RATIO"]) < 1
+
+
+def test_the_users_own_cap_stands(mac):
+    os.environ["PYTORCH_MPS_HIGH_WATERMARK_RATIO"] = "1.5"
+    Settings.resolve("mps", "float32")
+    assert mac == [] and "PYTORCH_MPS_LOW_WATERMARK_RATIO" not in os.environ
+
+
+@pytest.mark.parametrize(("held", "releases"), [(8.5e9, 0), (11e9, 1)])
+def test_an_idle_engine_gives_back_much_freed_memory(held, releases, tmp_path, monkeypatch):
+    scheduler, emptied = scheduler_for(decoder_for(tiny("qwen2"), tmp_path), 16), []
+    scheduler.facts = replace(scheduler.facts, device=torch.device("mps"))
+    monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 8.4e9)
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held)
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append(scheduler.totals.passes))
+    scheduler.run(job_of(forked_prompts(40, [1, 2])))
+    assert emptied == [3] * releases  # after the last pass, and not between them
+
+
+def test_the_self_check_reaches_the_kernel_for_few_queries_over_many_keys(tmp_path, monkeypatch):
+    decoder, sdpa = decoder_for(tiny("hybrid"), tmp_path), F.scaled_dot_product_attention
+
+    def faulty(q, k, *rest):
+        return sdpa(q, k, *rest) * (2 if q.shape[2] <= 8 and k.shape[2] >= 1024 else 1)
+
+    monkeypatch.setattr("engine_kernels.attention.F", SimpleNamespace(scaled_dot_product_attention=faulty))
+    with pytest.raises(ModelError, match="attend is off"):
+        check_against_cpu(decoder)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

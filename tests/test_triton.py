@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
-from engine.runtime.graphs import Graphs, Recorder
+from engine.runtime.graphs import Graphs, Limits, Recorder
 from engine.runtime.runner import Runner
 from engine.runtime.selfcheck import check_graphs, check_kernels
 from engine_kernels import Kernels
@@ -22,11 +22,14 @@ from engine_kernels.layout import LONG_PAST, TAIL, Capacity, Layout, Run, tabula
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 # Few processors, so that small inputs reach the tiles meant for large ones.
-CHIP = Chip(4, hopper=not ON_GPU or torch.cuda.get_device_capability()[0] == 9)
+CHIP = Chip(4, torch.cuda.get_device_capability()[0] if ON_GPU else 9)
 TRITON = triton_kernels(CHIP)
 PLAIN = Kernels()
 PLACES = ("gpu", "interpreter")
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | ({torch.bfloat16: 1.5e-2} if ON_GPU else {})
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | (
+    {torch.bfloat16: 1.5e-2} if ON_GPU and CHIP.major >= 8 else {}
+)
+needs_graphs = pytest.mark.skipif(CHIP.major < 8, reason="needs a CUDA GPU from Ampere on")
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 
 # Two runs from an earlier pass, nested forks, kept and scratch states, chunk edges and a second root.
@@ -208,10 +211,19 @@ def test_whole_model_matches_transformers(family, budget, tmp_path):
     assert error(scheduler, tiny(family), prompts) < 1e-3
 
 
+def test_the_mix_of_triton_and_torch_for_a_t4_matches_transformers_in_fp16(tmp_path):
+    model, kernels = tiny("hybrid-moe"), triton_kernels(Chip(40, major=7))
+    assert kernels.portable == ("attend", "delta_rule")
+    kernels = kernels if ON_GPU else replace(kernels, add_linear=PLAIN.add_linear)  # mixed types need cuBLAS
+    scheduler = scheduler_for(decoder_for(model, tmp_path, kernels, torch.float16, DEVICE), 8)
+    assert error(scheduler, model, forked_prompts(9, [1, 3])) < 2e-2
+
+
+@needs_graphs
 def test_a_bucket_serves_different_trees(tmp_path):
     """The interpreter has no graphs: there it shows only that the kernels read the tree from the tables."""
     decoder = decoder_for(tiny("hybrid"), tmp_path, TRITON, device=DEVICE)
-    graphs = Graphs(decoder, 32, Recorder() if ON_GPU else lambda forward: forward)
+    graphs = Graphs(decoder, Limits.full(decoder, 32), Recorder() if ON_GPU else lambda forward: forward)
     replay, replayed = graphs.replay, []
     graphs.replay = lambda step: replayed.append(len(step.tokens)) or replay(step)
     for prompts in (forked_prompts(20, [3, 1, 7]), forked_prompts(0, [9, 9]), forked_prompts(40, [2, 8])):
@@ -235,6 +247,7 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
             check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})), 200)
 
 
+@needs_graphs
 def test_the_self_check_notices_a_mock_graph_that_replays_stale_tables(tmp_path):
     decoder = decoder_for(tiny("qwen2"), tmp_path, TRITON, device=DEVICE)
 
@@ -242,6 +255,6 @@ def test_the_self_check_notices_a_mock_graph_that_replays_stale_tables(tmp_path)
         result = forward()
         return lambda: result
 
-    check_graphs(Runner(decoder, Graphs(decoder, 16, lambda forward: forward)))
+    check_graphs(Runner(decoder, Graphs(decoder, Limits.full(decoder, 16), lambda forward: forward)))
     with pytest.raises(ModelError, match="graph"):
-        check_graphs(Runner(decoder, Graphs(decoder, 16, stale)))
+        check_graphs(Runner(decoder, Graphs(decoder, Limits.full(decoder, 16), stale)))

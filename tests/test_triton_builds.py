@@ -32,6 +32,17 @@ NF4, STORED, PLAIN = "Qwen3.6-35B-A3B:nf4", "Qwen3.6-35B-A3B:stored", "Qwen3.6-3
 INT8, FP8 = "Qwen3.5-4B:int8", "Qwen3.5-4B:fp8"
 
 
+def compiled(chip, dtype, shapes):
+    """Each distinct launch, once it is known to fit in the chip's shared memory."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, HERE / "triton_builds.py", str(chip), dtype, *shapes]
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    builds = [json.loads(line) for line in output.splitlines()]
+    assert [build for build in builds if not build["bytes"] or build["spare_shared"] < 0] == []
+    return builds
+
+
 @pytest.mark.parametrize(
     ("chip", "dtype", "shapes"),
     [
@@ -43,11 +54,17 @@ INT8, FP8 = "Qwen3.5-4B:int8", "Qwen3.5-4B:fp8"
     ids=str,
 )
 def test_kernels_compile_and_fit_in_shared_memory(chip, dtype, shapes):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, HERE / "triton_builds.py", str(chip), dtype, *shapes]
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    builds = [json.loads(line) for line in output.splitlines()]
+    builds = compiled(chip, dtype, shapes)
     assert {build["name"] for build in builds} == KERNELS | ({"_swiglu"} if chip == 90 else set())
-    assert [build for build in builds if not build["bytes"] or build["spare_shared"] < 0] == []
     assert all(build["pipelined"] for build in builds if build["name"] == "_multiply")
+
+
+def test_a_t4_compiles_only_the_kernels_that_hold_no_matmul():
+    names = {build["name"] for build in compiled(75, "float16", ["Qwen3.5-4B:nf4"])}
+    assert names == {"_normalize", "_gated_norm", "_activate", "_rotate", "_convolve", "_decode"}
+
+
+def test_a_b200_scans_with_two_warps_and_no_tensor_memory():
+    builds = compiled(100, "bfloat16", ["Qwen3.5-4B"])
+    assert {(b["warps"], b["tensor_memory"]) for b in builds if b["name"] == "_scan"} == {(2, 0)}
+    assert 0 < max(build["tensor_memory"] for build in builds) <= 512  # columns

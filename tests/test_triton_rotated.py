@@ -75,7 +75,7 @@ def test_rows_get_the_references_codes(rows, hidden, width, dtype, form):
     [(1, 20, 48, 4), (70, 200, 272, 8), (130, 200, 144, 4), (250, 520, 128, 1), (1100, 72, 16, 132)],
 )
 def test_every_tile_multiplies_its_codes(rows, width, depth, processors, hopper, form):
-    chip = Chip(processors, hopper)
+    chip = Chip(processors, 9 if hopper else 8)
     x, weight = (
         rotated.pack(randn(count, depth) * randn(count, 1), CODES[form]) for count in (rows, 2 * width)
     )

@@ -30,7 +30,7 @@ from engine_kernels.experts import stack
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
 from engine_kernels.matmul import add_linear
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that a program may ask
 SIZES = (64, 64), (16, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles
 
 
@@ -70,7 +70,7 @@ def blank_decoder(name, chip, dtype):
         shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
         config = read_config(Path(folder))
     kernels = replace(
-        triton_kernels(Chip(132, hopper=chip == 90)),
+        triton_kernels(Chip(132, chip // 10)),
         # cuBLAS's mixed-precision addmm has no meta version.
         add_linear=lambda residual, x, weight, bias=None: add_linear(
             residual, x, expand(weight, x.dtype), bias
@@ -78,7 +78,7 @@ def blank_decoder(name, chip, dtype):
         stack=lambda matrices, count: stack([next(matrices)], count),  # reading them all would take minutes
     )
     if form in EIGHT_BIT:
-        kernels = with_rotated(kernels, dtype, Chip(132, hopper=chip == 90))
+        kernels = with_rotated(kernels, dtype, Chip(132, chip // 10))
     weights = BlankLoader(Blank(), config, torch.device("meta"), dtype, kernels, form or None).load()
     return Decoder(config, weights, kernels)
 
@@ -122,6 +122,7 @@ if __name__ == "__main__":
             binary = build(*launch, chip)
             builds[binary.hash] = binary
     for binary in builds.values():
-        spare = SHARED_BYTES[chip] - binary.metadata.shared
+        spare = SHARED_KIB[chip] * 1024 - binary.metadata.shared
         facts = {"name": binary.name, "bytes": len(binary.asm["cubin"]), "spare_shared": spare}
+        facts |= {"warps": binary.metadata.num_warps, "tensor_memory": binary.metadata.tmem_size or 0}
         print(json.dumps(facts | {"pipelined": "cp.async" in binary.asm["ptx"]}))

@@ -1,21 +1,26 @@
 """Whether a model's weights fit on the device, judged from their shapes before any is read."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import prod
-from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
 
 from engine.errors import ModelError
+from engine.model import cgroup
 from engine.model.checkpoint import Header, text_name
+from engine.model.devices import before_ampere
 from engine.model.quantized import EIGHT_BIT, NF4_BLOCK
 
 _ROOM_TO_RUN = 1.1  # beyond the weights, for a pass and its keys
 _NF4_BYTES = 0.5 + 4 / NF4_BLOCK
-_CGROUP = Path("/sys/fs/cgroup")
+# In cgroup v2 and v1: the files of the limit and of the usage, and the page cache's rows in memory.stat.
+_CGROUP_NAMES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,9 @@ def require_fit(
     needed = _ROOM_TO_RUN * census.bytes(dtype, quantize, as_stored=as_stored)
     if needed <= free:
         return
-    half = dtype if dtype.itemsize == 2 else torch.bfloat16
-    options = {"--dtype bfloat16": (half, quantize), "--quantize nf4": (dtype, "nf4")}
-    options["--dtype bfloat16 --quantize nf4"] = half, "nf4"
+    half = f"--dtype {'float16' if before_ampere(device) else 'bfloat16'}"
+    options = {half: (torch.half, quantize), "--quantize nf4": (dtype, "nf4")}
+    options[f"{half} --quantize nf4"] = torch.half, "nf4"
     sizes = {_ROOM_TO_RUN * census.bytes(*option): flags for flags, option in reversed(options.items())}
     fitting = [
         f"{flags} ({size / 1e9:.1f} GB)" for size, flags in sorted(sizes.items())[::-1] if size <= free
@@ -105,15 +110,26 @@ def can_widen(census: Census, dtype: torch.dtype, quantize: str | None) -> bool:
 
 
 def free_bytes(device: torch.device, *, swap: bool = True) -> int:
+    """What this process could still take of the device's memory."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        free, total = torch.cuda.mem_get_info(device)
+        if torch.cuda.get_device_properties(device).is_integrated:
+            # A DGX Spark or a Jetson shares the host's memory, and CUDA counts the page cache as used.
+            return max(free, min(psutil.virtual_memory().available, total))
+        return free
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     # macOS makes swap space as it needs it, so what other programs hold there is not taken for good.
     memory = psutil.virtual_memory()
     free = memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free * swap
-    limit = _CGROUP / "memory.max"  # a container sees its host's memory, and is killed at this
-    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
-        return min(free, int(text) - psutil.Process().memory_info().rss)
-    return free
+    return min([free, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """Under each limit on this process. The kernel gives up the page cache before it kills anything."""
+    for group in cgroup.groups("memory"):
+        for limit_file, usage_file, cache_rows in _CGROUP_NAMES:
+            if found := cgroup.numbers(group, limit_file, usage_file):
+                (limit, usage), rows = found, cgroup.statistics(group, "memory.stat")
+                yield max(limit - usage + sum(rows.get(row, 0) for row in cache_rows), 0)

@@ -5,8 +5,10 @@ import logging
 import torch
 
 from engine.model.decoder import Decoder
+from engine.model.devices import before_ampere
+from engine.model.fit import free_bytes
 from engine.model.quantized import EIGHT_BIT
-from engine.runtime.graphs import Graphs, Recorder
+from engine.runtime.graphs import Graphs, Limits, Recorder
 from engine.runtime.runner import Runner
 from engine.runtime.selfcheck import check_graphs, check_kernels
 from engine.runtime.settings import Settings
@@ -20,15 +22,21 @@ def cuda_runner(plain: Decoder, settings: Settings, token_budget: int) -> Runner
     eight_bit = settings.quantize in EIGHT_BIT
     if not (settings.tune or eight_bit):  # the portable operators only emulate 8-bit matmuls, in fp32
         return Runner(plain)
+    if before_ampere(plain.device) and plain.dtype == torch.bfloat16:
+        reason = "this GPU only emulates bfloat16; float16 is faster"
+        log.warning("The portable path is used, because %s.", reason)
+        return Runner(plain, fallback=reason)
     try:
         decoder = Decoder(plain.config, plain.weights, _triton_kernels(plain, eight_bit=eight_bit))
         check_kernels(decoder, token_budget, plain.kernels)
     except Exception as error:  # a missing compiler, an unusual chip or shape, a wrong result
         return _fall_back(plain, "the Triton kernels", error)
-    if not (settings.tune and settings.graphs):
+    # A portable operator walks the tree on the host, so no graph can hold it.
+    if not (settings.tune and settings.graphs) or decoder.kernels.portable:
         return Runner(decoder)
     try:
-        runner = Runner(decoder, Graphs(decoder, token_budget, Recorder()))
+        limits = Limits.within(free_bytes(decoder.device), decoder, token_budget)
+        runner = Runner(decoder, Graphs(decoder, limits, Recorder()))
         check_graphs(runner)
     except Exception as error:  # too little memory, a wrong result
         return _fall_back(decoder, "the CUDA graphs", error)
@@ -39,7 +47,7 @@ def _triton_kernels(plain: Decoder, *, eight_bit: bool) -> Kernels:
     from engine_kernels import cuda
 
     properties = torch.cuda.get_device_properties(plain.device)
-    chip = cuda.Chip(properties.multi_processor_count, hopper=properties.major == 9)
+    chip = cuda.Chip(properties.multi_processor_count, properties.major)
     kernels = cuda.triton_kernels(chip)
     return cuda.with_rotated(kernels, plain.dtype, chip) if eight_bit else kernels
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from engine.errors import EngineError, NumericalError, OutOfMemoryError
+from engine.model.devices import release_spare_memory
 from engine.runtime.backend import Facts, Totals
 from engine.runtime.branch import Branch, grow, pending
 from engine.runtime.cache import PrefixCache, attach
@@ -79,6 +80,8 @@ class Scheduler:
         if ended:
             ended()
         self._sweep()
+        if not self.jobs:
+            release_spare_memory(self.facts.device)
 
     def _launch(self) -> Callable[[], None] | None:
         queues = {job: pending(job.ends) for job in self.jobs if job.ends and not job.future.done()}
@@ -172,7 +175,7 @@ def outcome(job: Job, dtype: torch.dtype) -> np.ndarray | EngineError:
     logits = np.stack([job.rows[prompt] for prompt in range(len(job.rows))])
     if np.isfinite(logits).all():
         return logits
-    advice = "; float16 may have overflowed, so try bfloat16" * (dtype == torch.float16)
+    advice = "; float16 may have overflowed, so try bfloat16 or float32" * (dtype == torch.float16)
     return NumericalError(f"the model produced a logit that is not finite{advice}")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
 from engine.runtime.job import Job
+from engine.runtime.progress import progress
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine.runtime.tree import TokenTree
@@ -22,6 +23,7 @@ from engine_kernels.rotated import Rotated
 # Relative RMS error of one operator. Rounding stays several times below these; a fault lies far above.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _LAYERS = 4  # covers each kind of layer
+_MPS_LONG_KEYS = 1024  # from this many keys, torch runs another attention kernel
 
 
 def check_graphs(runner: Runner) -> None:
@@ -47,23 +49,29 @@ def check_kernels(decoder: Decoder, token_budget: int, reference: Kernels | None
     Comparing operators, not logits, keeps rounding from piling up until it hides or fakes a fault.
     """
     checked = _checked(decoder, reference or Kernels(), decoder.device)
-    _exercise(decoder, checked)
     # A few rows over a long past launch differently, and so does a full pass.
-    _exercise(decoder, checked, state=LONG_PAST + 100, budget=160)
-    _exercise(decoder, checked, state=max(token_budget - 128, 1), budget=token_budget)
+    trials = (150, 160), (LONG_PAST + 100, 160), (max(token_budget - 128, 1), token_budget)
+    with progress("Building the GPU kernels", len(trials)) as advance:  # each compiles at its first launch
+        for state, budget in trials:
+            _exercise(decoder, checked, state, budget)
+            advance()
 
 
 def check_against_cpu(decoder: Decoder) -> None:
     """Likewise for a device that runs the portable operators, whose own kernels have had faults."""
+    checked = _checked(decoder, cpu_kernels(decoder.dtype, prepack=False), torch.device("cpu"))
     try:
-        _exercise(decoder, _checked(decoder, cpu_kernels(decoder.dtype, prepack=False), torch.device("cpu")))
+        _exercise(decoder, checked, 150, 160)
+        # Attention alone, since the CPU would take long over the matmuls of so many rows.
+        attention = replace(decoder.kernels, attend=checked.attend)
+        _exercise(decoder, attention, _MPS_LONG_KEYS + 100, _MPS_LONG_KEYS)
     except (ModelError, RuntimeError, TypeError) as error:
         raise ModelError(
             f"{decoder.device} does not compute what the CPU does: {error}. Try --device cpu."
         ) from error
 
 
-def _exercise(decoder: Decoder, kernels: Kernels, *, state: int = 150, budget: int = 160) -> None:
+def _exercise(decoder: Decoder, kernels: Kernels, state: int, budget: int) -> None:
     """Run the first layers on a tree with nested forks, a one-token leaf, and a cut between two passes."""
     rng = random.Random(0)
 

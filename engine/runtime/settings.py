@@ -1,12 +1,13 @@
 """Load options, checked and with `auto` resolved for this machine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
 
 from engine.errors import ModelError
+from engine.model.devices import before_ampere, find_device
 from engine_kernels import cpu
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -29,6 +30,7 @@ class Settings:
     device_map: str | Mapping[str, int | str] | None = None
     trust_remote_code: bool = False
     graphs: bool = True  # whether tuning on CUDA goes on from the kernels to graphs of them
+    auto_dtype: bool = False  # whether the dtype was left to the engine
 
     @classmethod
     def resolve(
@@ -45,9 +47,9 @@ class Settings:
         device_map: str | Mapping[str, int | str] | None = None,
         trust_remote_code: bool = False,
     ) -> Self:
-        place = _device(device)
-        if dtype == "auto":
-            dtype = "bfloat16" if _has_native_bf16(place) else "float32"
+        place, auto_dtype = find_device(device), dtype == "auto"
+        if auto_dtype:
+            dtype = _fastest_dtype(place)
         if dtype not in _DTYPES:
             raise ModelError(f"dtype must be auto, {', '.join(_DTYPES)}; got {dtype!r}")
         if quantize not in (None, *_QUANTIZED):
@@ -71,7 +73,12 @@ class Settings:
             device_map,
             trust_remote_code,
             graphs,
+            auto_dtype,
         )
+
+    def for_generic_path(self) -> Self:
+        """`auto` is never fp16 there: transformers keeps the residual stream in it, and Gemma's overflows."""
+        return replace(self, dtype=torch.float32) if self.auto_dtype and self.dtype == torch.float16 else self
 
 
 def lacks(device: torch.device, quantize: str) -> str | None:
@@ -92,23 +99,9 @@ def require_count(name: str, value: object, least: int = 1) -> None:
         raise ModelError(f"{name} must be an integer of at least {least}; got {value!r}")
 
 
-def _device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    if name == "auto":
-        name = next(kind for kind, count in counts.items() if count)
-    kind, _, number = str(name).partition(":")
-    if kind not in counts or (number and not number.isdecimal()):
-        raise ModelError(f"device must be auto, cuda, cuda:N, mps or cpu; got {name!r}")
-    if int(number or 0) >= counts[kind]:
-        raise ModelError(f"the device {name} is not available")
-    if kind == "cuda":
-        return torch.device(kind, int(number or torch.cuda.current_device()))
-    return torch.device(kind)
-
-
-def _has_native_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+def _fastest_dtype(device: torch.device) -> str:
+    if before_ampere(device):  # tensor cores, for fp16, came with compute capability 7.0
+        return "float16" if torch.cuda.get_device_capability(device) >= (7, 0) else "float32"
     if device.type == "mps":
-        return torch.backends.mps.is_macos_or_newer(14, 0)
-    return cpu.has_native_bf16()
+        return "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float32"
+    return "bfloat16" if device.type == "cuda" or cpu.has_native_bf16() else "float32"

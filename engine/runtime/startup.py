@@ -42,6 +42,7 @@ def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | No
         from engine.runtime.generic import start_generic
 
         log.warning("%s runs on the generic transformers path, which is slower: %s.", source.name, config)
+        settings = settings.for_generic_path()
         if tensors is None:
             _require_fit(
                 settings, source, Census.of(stored_tensors(source.folder), generic=True), generic=True
@@ -61,6 +62,7 @@ def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | No
 def require_room(settings: Settings, source: Source, headers: Iterable[Header]) -> None:
     """Needs only the small files, so it can come before the download."""
     generic = not isinstance(_plan(source, settings), Config)
+    settings = settings.for_generic_path() if generic else settings
     _require_fit(settings, source, Census.of(headers, generic=generic), generic=generic)
 
 

@@ -51,7 +51,8 @@ def delta_rule(
             n = min(_CHUNK, run.stop - start)
             q_g, k_g, values, solve, scores, k_d, g = next(chunks)
             before = state.to(dtype).mT
-            u = solve.bmm(values.baddbmm_(k_g, before, alpha=-1))
+            # Not in place: on macOS 14, a matmul into a view writes to a temporary instead.
+            u = solve.bmm(values.baddbmm(k_g, before, alpha=-1))
             mixed = q_g.bmm(before).baddbmm_(scores, u, beta=scale, alpha=scale)
             out[start : start + n] = mixed[:, :n].transpose(0, 1)
             if run.target or start + n < run.stop:

@@ -4,6 +4,7 @@ None waits for the device or sizes anything by the tree, so a CUDA graph can cap
 a projection may have any row stride; each row must be contiguous.
 """
 
+from dataclasses import replace
 from functools import partial
 
 from engine_kernels import Kernels
@@ -16,21 +17,33 @@ from engine_kernels.cuda.matmul import add_linear, linear, swiglu
 from engine_kernels.cuda.norm import gated_norm, normalize
 from engine_kernels.cuda.rope import rotate
 from engine_kernels.cuda.rotated import with_rotated
+from engine_kernels.experts import add_experts as add_experts_in_turn
 
 __all__ = ["Chip", "triton_kernels", "with_rotated"]
 
 
 def triton_kernels(chip: Chip) -> Kernels:
-    return Kernels(
+    """The operators for that chip.
+
+    Before Ampere, those that hold a matmul stay with torch. Triton uses no tensor cores there, takes minutes
+    to compile without them, and asks for more than a T4's 64 KiB of shared memory.
+    """
+    kernels = Kernels(
         name="triton",
         linear=linear,
         add_linear=add_linear,
         swiglu=partial(swiglu, chip=chip),
-        add_experts=partial(add_experts, chip=chip),
+        add_experts=partial(add_experts_in_turn, linear=linear),
         normalize=normalize,
         gated_norm=gated_norm,
         rotate=rotate,
-        attend=partial(attend, chip=chip),
         convolve=convolve,
+    )
+    if chip.major < 8:
+        return kernels
+    return replace(
+        kernels,
+        add_experts=partial(add_experts, chip=chip),
+        attend=partial(attend, chip=chip),
         delta_rule=partial(delta_rule, chip=chip),
     )

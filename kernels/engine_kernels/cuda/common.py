@@ -18,7 +18,11 @@ class Chip:
     """Tiles are tuned on Hopper. Other chips get ones that fit in 99 KiB of shared memory."""
 
     processors: int
-    hopper: bool
+    major: int  # of the compute capability
+
+    @property
+    def hopper(self) -> bool:
+        return self.major == 9
 
 
 def chunk_programs(layout: Layout) -> int:

@@ -49,6 +49,9 @@ def delta_rule(
 
 
 def _tiles(v: Tensor, chip: Chip, leaves: int) -> dict[str, int]:
+    if chip.major >= 10:
+        # On Blackwell, Triton 3.6 and 3.7 give a recurrence of matmuls a race when it has 4 warps or more.
+        return {"VALUES": 16, "STAGES": 1 if leaves or v.dtype == torch.float32 else 2, "num_warps": 2}
     if v.dtype == torch.float32:
         return {"VALUES": 16, "STAGES": 1, "num_warps": 8}
     if leaves:

@@ -1,0 +1,97 @@
+"""Finding a device that torch can use, and what sets some devices apart."""
+
+import logging
+import os
+import shutil
+
+import torch
+
+from engine.errors import ModelError
+
+log = logging.getLogger("engine")
+
+_BUILDS = "https://pytorch.org/get-started/locally"
+_MPS_SPARE_BYTES = 1 << 30  # of freed memory that an idle engine keeps for its next pass
+
+
+def find_device(name: str) -> torch.device:
+    """The device of that name, ready to use. `auto` warns if it passes over an NVIDIA card."""
+    if name == "auto":
+        if _has_nvidia_card():
+            try:
+                return _cuda(None)
+            except ModelError as error:
+                log.warning("The model runs on the CPU, because %s. --device cpu hides this warning.", error)
+        name = "mps" if torch.backends.mps.is_available() else "cpu"
+    kind, _, number = str(name).partition(":")
+    if kind not in ("cuda", "mps", "cpu") or (number and not number.isdecimal()):
+        raise ModelError(f"device must be auto, cuda, cuda:N, mps or cpu; got {name!r}")
+    if kind == "cuda":
+        try:
+            return _cuda(int(number) if number else None)
+        except ModelError as error:
+            raise ModelError(f"the device {name} is not available: {error}") from error
+    if int(number or 0) or (kind == "mps" and not torch.backends.mps.is_available()):
+        raise ModelError(f"the device {name} is not available")
+    if kind == "mps":
+        _cap_mps()
+    return torch.device(kind)
+
+
+def before_ampere(device: torch.device) -> bool:
+    """Whether it is a GPU such as the T4, which has no bf16, and whose tensor cores Triton does not use."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def release_spare_memory(device: torch.device) -> None:
+    """On a Mac, what torch keeps of freed tensors is taken from every other program."""
+    if device.type == "mps":
+        spare = torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
+        if spare > _MPS_SPARE_BYTES:
+            torch.mps.empty_cache()
+
+
+def _has_nvidia_card() -> bool:
+    """A build of torch without CUDA counts no cards, but their driver comes with nvidia-smi."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return torch.cuda.device_count() > 0 or (not hidden and shutil.which("nvidia-smi") is not None)
+
+
+def _cuda(index: int | None) -> torch.device:
+    """torch also counts cards that it cannot use, so this starts the driver and runs a kernel."""
+    build = f"torch {torch.__version__}"
+    if not torch.backends.cuda.is_built():
+        raise ModelError(f"{build} is built without CUDA; install a CUDA build from {_BUILDS}")
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise ModelError(
+            f"{build} needs an NVIDIA driver for CUDA {torch.version.cuda}, and says: {_gist(error)}. "
+            f"Update the driver, or install a build for its CUDA from {_BUILDS}"
+        ) from error
+    if (index or 0) >= (count := torch.cuda.device_count()):
+        raise ModelError(f"torch sees {count} CUDA {'GPU' if count == 1 else 'GPUs'}")
+    device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
+    card = torch.cuda.get_device_properties(device)
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise ModelError(f"the {card.name} cannot be used: {_gist(error)}") from error
+        raise ModelError(
+            f"the {card.name} is sm_{card.major}{card.minor}, and {build} is built for "
+            f"{', '.join(torch.cuda.get_arch_list())}; install a build for this card from {_BUILDS}"
+        ) from error
+    return device
+
+
+def _gist(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0]
+
+
+def _cap_mps() -> None:
+    """torch would take 1.7 times the memory that Metal recommends, and so swap before it ran out."""
+    if "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+        # Past this share torch frees its cache and takes smaller heaps. It reads it as its allocator starts.
+        os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.8")
+        torch.mps.set_per_process_memory_fraction(1.0)
