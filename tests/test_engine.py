@@ -22,9 +22,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.shapes import random_model, shape_config
 from engine import Choice, Engine, Noul, Score
-from engine.errors import BusyError, NumericalError, RequestError, TooLongError, UnavailableError
+from engine.errors import (
+    BusyError,
+    NumericalError,
+    RequestError,
+    SettingError,
+    TooLongError,
+    UnavailableError,
+)
 from engine.model.decoder import Decoder
 from engine.prompt.encoder import TextEncoder
+from engine.readout.calibration import Calibration
 from engine.schema import parse_request
 
 STATE = {"note": "Water is pooling under the sink"}
@@ -220,6 +228,25 @@ def test_a_failed_device_fails_its_calls_and_says_so(tmp_path, monkeypatch):
             with pytest.raises(UnavailableError, match="illegal memory access"):
                 engine.next_token_logits([[1]], [0])
         assert "illegal memory access" in engine.unavailable
+
+
+def test_a_call_keeps_the_calibration_that_it_began_with(tmp_path, monkeypatch, smol):
+    monkeypatch.setattr(smol, "_calibrated", None)  # puts the shared engine back afterwards
+    first, second = (Calibration(setup=smol.setup, temperatures={"noul:2": t}) for t in (2.0, 3.0))
+    foreign = Calibration(setup=smol.setup.model_copy(update={"precision": "float16"}))
+    for name, calibration in {"first": first, "second": second, "foreign": foreign}.items():
+        calibration.save(tmp_path / name)
+    smol.load_calibration(tmp_path / "first")
+    gate, questions = Gate(monkeypatch), {"leak": QUESTIONS["leak"]}
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(smol.system_one, "A pipe has burst", questions)
+        gate.entered.wait()
+        smol.load_calibration(tmp_path / "second")
+        gate.open.set()
+    assert call.result().x_calibration == first.digest
+    with pytest.raises(SettingError, match="precision"):
+        smol.load_calibration(tmp_path / "foreign")
+    assert smol.system_one("A pipe has burst", questions).x_calibration == second.digest
 
 
 def test_closing_finishes_the_calls_under_way(tmp_path, monkeypatch):
