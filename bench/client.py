@@ -15,23 +15,26 @@ from engine.server.network import bind, frozen_heap, http_server
 class Client:
     """Posts to /v1/systemone on loopback, keeping its connections open."""
 
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, key: str | None = None) -> None:
         self._port = port
+        self._authorization = f"authorization: Bearer {key}\r\n".encode() if key else b""
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+
+    def message(self, request: object) -> bytes:
+        """The bytes that `post` sends."""
+        body = request if isinstance(request, bytes) else json.dumps(request).encode()
+        head = b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\n%bcontent-length: %d\r\n\r\n"
+        return head % (self._authorization, len(body)) + body
 
     async def post(self, request: object) -> tuple[int, Any]:
         """The status and the reply. Cancelling it closes its connection, as a client that leaves does."""
-        body = request if isinstance(request, bytes) else json.dumps(request).encode()
         while self._idle and self._idle[-1][0].at_eof():  # the server has timed it out
             self._idle.pop()[1].close()
         reader, writer = (
             self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
         )
         try:
-            writer.write(
-                b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%b"
-                % (len(body), body)
-            )
+            writer.write(self.message(request))
             head = await reader.readuntil(b"\r\n\r\n")
             reply = await reader.readexactly(int(head.partition(b"content-length: ")[2].split()[0]))
         except BaseException:

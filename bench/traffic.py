@@ -1,4 +1,4 @@
-"""Measure the engine under real traffic: conversations, HTTP clients, a soak, and a wide request's memory."""
+"""Measure the engine under real traffic: conversations, HTTP clients, and a wide request's memory."""
 
 import argparse
 import asyncio
@@ -6,7 +6,6 @@ import json
 import random
 import statistics
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -113,53 +112,6 @@ def http(engine: Engine, _: Any, args: argparse.Namespace) -> None:
         asyncio.run(measure(client))
 
 
-def soak(engine: Engine, _: Any, args: argparse.Namespace) -> None:
-    """Mixed requests from 32 clients, some abandoned and some invalid, each answer checked afterwards."""
-    rng, count = random.Random(0), args.count or 10_000
-    outcomes: Counter[int | str] = Counter()
-    openings = [draw(rng, 150)["state"] for _ in range(20)]
-    invalid = [
-        b"{",
-        b"\xff\x00",
-        b"[" * 500,
-        {"state": "x", "questions": {}},
-        draw(rng, engine.context + 1, 1),
-    ]
-    answered: list[tuple[dict[str, Any], Any]] = []
-
-    async def send(client: Client) -> None:
-        request, kind = draw(rng, rng.choice([0, 10, 80, 400]), rng.randint(1, 5)), rng.random()
-        request["state"] = [rng.choice([*openings, ""]), request["state"]]
-        patience = rng.uniform(0, 0.2) if kind > 0.85 else None
-        try:
-            status, reply = await asyncio.wait_for(
-                client.post(rng.choice(invalid) if kind < 0.1 else request), patience
-            )
-        except TimeoutError:
-            outcomes["abandoned"] += 1
-            return
-        outcomes[status] += 1
-        if status == 200:
-            answered.append((request, reply["answers"]))
-
-    async def measure(client: Client) -> None:
-        for part in range(10):
-            await closed_loop(send, [client] * (count // 10), 32)
-            for request, answers in answered:  # alone, and in a scope that the traffic never used
-                alone = (await engine.aanswer(request, scope="check")).nouls
-                wrong = any(abs(answers[name]["noul"] - answer.noul) > 1e-3 for name, answer in alone.items())
-                outcomes["wrong"] += wrong or answers.keys() != alone.keys()
-            answered.clear()
-            cache = engine.stats()["cache_bytes"] >> 20
-            print(
-                f"{(part + 1) * 10:3}%: {_resident() >> 20} MiB resident, cache {cache}; {dict(outcomes)}",
-                flush=True,
-            )
-
-    with serving(engine) as client:
-        asyncio.run(measure(client))
-
-
 def memory(engine: Engine, _: Any, args: argparse.Namespace) -> None:
     """The peak that 200 questions on a state of about 4,000 tokens add to this process."""
     request = draw(random.Random(0), 3970, args.count or 200)
@@ -176,7 +128,7 @@ def _resident() -> int:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (conversations, http, soak, memory)}
+    measures = {measure.__name__: measure for measure in (conversations, http, memory)}
     parser = argparse.ArgumentParser(prog="python -m bench.traffic", description=__doc__)
     parser.add_argument("measure", choices=measures)
     parser.add_argument("model", help="a hub id, a folder, or a shape as for `python -m bench`")
@@ -191,9 +143,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.measure == "conversations" and not args.file:
         parser.error("conversations needs --file")
-    cache = 64 << 20 if args.measure == "soak" else None  # soon full, so that any later growth is a leak
     engine, model = load_pair(
-        args.model, args.device, args.dtype, args.tokenizer, cache, **TINY if args.tiny else {}
+        args.model, args.device, args.dtype, args.tokenizer, **TINY if args.tiny else {}
     )
     with engine:
         measures[args.measure](engine, model, args)

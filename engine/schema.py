@@ -27,6 +27,8 @@ from engine.errors import RequestError
 
 MAX_OPTIONS = 255
 MAX_LEVELS = 10
+MAX_NAME_CHARS = 1024
+MAX_NAMES_BYTES = 2**20
 MAX_REPORTED_ERRORS = 10
 MAX_QUOTED_CHARS = 200
 
@@ -40,6 +42,7 @@ class Bounds:
 
     depth: int = MAX_DEPTH
     questions: int = MAX_QUESTIONS
+    short_names: bool = False  # for a server, whose receipts store the ids and option names of strangers
 
 
 DEFAULT_BOUNDS = Bounds()
@@ -198,6 +201,15 @@ def _question_fields(value: object) -> object:
     return few_fields(value)
 
 
+def _require_short(names: list[str]) -> None:
+    if (longest := max(map(len, names))) > MAX_NAME_CHARS:
+        limit = f"at most {MAX_NAME_CHARS:,} characters, not {longest:,}"
+        raise PydanticCustomError("too_long", f"A question's id or an option's name should have {limit}")
+    if (size := len(json.dumps(names))) > MAX_NAMES_BYTES:
+        limit = f"at most {MAX_NAMES_BYTES:,} bytes of JSON, not {size:,}"
+        raise PydanticCustomError("too_long", f"Ids and option names should together take {limit}")
+
+
 class Request(BaseModel):
     """A state and the questions to ask about it, by id."""
 
@@ -214,6 +226,14 @@ class Request(BaseModel):
     @classmethod
     def _not_too_many(cls, questions: object, info: ValidationInfo) -> object:
         return _at_most(_bounds(info).questions, questions)
+
+    @field_validator("questions")
+    @classmethod
+    def _names_fit(cls, questions: Mapping[str, Question], info: ValidationInfo) -> Mapping[str, Question]:
+        if _bounds(info).short_names:
+            choices = (question for question in questions.values() if question.type == "choice")
+            _require_short([*questions, *(name for choice in choices for name in choice.criteria)])
+        return questions
 
     @model_validator(mode="before")
     @classmethod

@@ -55,7 +55,7 @@ class StandIn:
     """Records the requests that get past the HTTP layer."""
 
     name = "stand-in"
-    unavailable = None
+    unavailable = setup = calibration = None
 
     def __init__(self, error=None):
         self.error = error
@@ -70,10 +70,10 @@ class StandIn:
 
 
 @contextmanager
-def serving(engine, access=None, limits=None):
+def serving(engine, access=None, limits=None, receipts=None):
     with bind("127.0.0.1", 0, loopback_only=True) as listener:
         listener.listen()
-        server = http_server(create_app(engine, access, limits))
+        server = http_server(create_app(engine, access, limits, receipts))
         thread = threading.Thread(target=server.run, args=([listener],))
         with httpx2.Client(base_url=url_of(listener), timeout=PATIENCE, trust_env=False) as client:
             thread.start()

@@ -12,6 +12,7 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from serving import PATIENCE, QUESTIONS, serving, tiny_engine, tiny_folder, url
 
 from engine import ModelError
+from engine.harness.null import NullDecider
 from engine.schema import NoulAnswer, Response, Usage
 from engine.server.mcp import JUDGE, create_server
 
@@ -161,6 +162,26 @@ def test_a_state_arrives_as_it_was_sent():
 
     session(create_server(lambda: listener), conversation)
     assert json.dumps(listener.states) == json.dumps(states)
+
+
+def test_objects_sent_as_strings_of_json_are_read_and_checked_alike():
+    asked = CALL["questions"]
+    forms = [
+        asked,
+        json.dumps(asked),
+        {name: json.dumps(question) for name, question in asked.items()},
+        {name: fields | {"criteria": json.dumps(fields["criteria"])} for name, fields in asked.items()},
+    ]
+    faulty = {"appears twice": json.dumps(asked).replace("trade", "leak"), "Invalid JSON": '{"leak": '}
+
+    async def conversation(client):
+        return [await judge(client, questions=form) for form in [*forms, *faulty.values()]]
+
+    results = session(create_server(NullDecider), conversation)
+    assert results[0].structured_content["answers"].keys() == asked.keys()
+    assert [result.structured_content for result in results[1:4]] == [results[0].structured_content] * 3
+    for result, fault in zip(results[4:], faulty, strict=True):
+        assert result.is_error and fault in result.content[0].text
 
 
 def test_a_bad_request_is_a_tool_error_that_names_the_fault():

@@ -1,5 +1,6 @@
 """The commands on a Ray cluster of two workers, one of which is killed midway."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -127,7 +128,10 @@ def test_serve(cluster, tmp_path):
     ):
         expected = tiny_engine().answer(REQUEST).nouls["leak"].noul
         assert any(line.startswith("Serving") or print(line) for line in server.stderr)
+        server.send_signal(signal.SIGHUP)
+        assert any("only with a restart" in line for line in server.stderr)
         reply = client.post(ROUTE, json=REQUEST)
+        assert client.get("/v1/models").json()["models"][0]["x_setup"] == reply.json()["x_setup"]
         assert reply.json()["answers"]["leak"]["noul"] == pytest.approx(expected, abs=1e-5)
         assert lines(receipts)[-1]["id"] == reply.headers["x-typesafe-request-id"]
         completion = client.post("/v1/completions", json={"prompt": "Ice is", "max_tokens": 1})

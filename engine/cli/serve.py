@@ -2,27 +2,34 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from engine.cli import cluster, options
 from engine.defaults import MAX_QUEUE
 from engine.errors import SettingError
+from engine.server.hangups import Hangups, Reloads
 from engine.server.limits import DEEPEST, MIB, Limits
+
+if TYPE_CHECKING:
+    from engine.core import Engine
+    from engine.server.access import Access, KeySources
 
 
 @options.with_loading
 def serve(
+    context: Context,
     host: Annotated[
         str, Option(metavar="ADDRESS", help="Where to listen. Beyond loopback needs keys or --no-auth.")
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 picks a free port.")] = 8090,
     api_keys_file: Annotated[
         Path | None,
-        Option(metavar="FILE", help="API keys, one a line, added to those in FORKSCORE_API_KEYS."),
+        Option(metavar="FILE", help="A KEY or NAME: KEY a line, added to those in FORKSCORE_API_KEYS."),
     ] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="Serve beyond loopback with no keys.")] = False,
     allow_host: Annotated[
@@ -61,15 +68,18 @@ def serve(
     *,
     loading: options.Loading,
 ) -> None:
-    """Serve the System One API over HTTP."""
+    """Serve the System One API over HTTP. SIGHUP reloads the keys and the calibration."""
+    hangups = context.with_resource(Hangups())  # before the imports, which take seconds
+
     from engine.core import Engine
     from engine.harness.receipts import Receipts
     from engine.harness.spec import local_model
-    from engine.server.access import Access, read_keys
+    from engine.server.access import Access, KeySources
     from engine.server.app import create_app
     from engine.server.network import bind, frozen_heap, http_server, resolve, url_at, url_of
 
-    access = Access(read_keys(api_keys_file), tuple(allow_host or ()))
+    keys = KeySources(api_keys_file)
+    access = Access(keys.read(), tuple(allow_host or ()))
     if no_auth and access.keys:
         raise SettingError("--no-auth contradicts the API keys that are set; drop one or the other")
     if keep_state and receipts is None:
@@ -94,6 +104,7 @@ def serve(
         with (
             cluster.on_cluster(ray, replicas, load) as (share, load),
             running(models(load, share), partial(front, access, limits, writer), address, port),
+            hangups.reloading({"keys and calibration": _refuse_on_ray}),
         ):
             print(f"Serving {load['model']} at {url_at(address, port)} on the head node", file=sys.stderr)
             threading.Event().wait()  # for a signal
@@ -102,9 +113,30 @@ def serve(
         bind(host, port, loopback_only=loopback_only) as listener,
         Engine.load(**load) as engine,
         frozen_heap(),
+        hangups.reloading(_reloads(engine, loading.calibration, access, keys if api_keys_file else None)),
     ):
         engine.prompter  # noqa: B018  a model with no tokenizer must fail now, not on every request
         server = http_server(create_app(engine, access, limits, writer))
         listener.listen()
         print(f"Serving {engine.name} at {url_of(listener)}", file=sys.stderr)
         server.run([listener])
+
+
+def _reloads(
+    engine: "Engine", calibration: Path | None, access: "Access", keys: "KeySources | None"
+) -> Reloads:
+    def load_calibration(path: Path) -> str:
+        engine.load_calibration(path)
+        return engine.calibration.digest if engine.calibration else "none"
+
+    reloads: dict[str, Callable[[], str]] = {}
+    if keys:
+        reloads["keys"] = lambda: f"{len(keys.read(access))} in all"
+    if calibration:
+        reloads["calibration"] = partial(load_calibration, calibration)
+    return reloads
+
+
+def _refuse_on_ray() -> str:
+    """Ray restarts a process with its first arguments, which would bring a revoked key back."""
+    raise SettingError("under --ray they change only with a restart")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
+from engine.datafiles import log
 from engine.datafiles.levels import own_numbers
 from engine.digest import digest, wording_digest
 from engine.errors import SettingError
@@ -12,6 +13,8 @@ from engine.harness.journal import LABEL, RECEIPT, File
 
 Branch = Literal["act", "abstain", "error"]
 Wire = Mapping[str, Any]
+
+_PROBE_BYTES = 64 * 1024
 
 
 class Receipts:
@@ -36,6 +39,8 @@ class Receipts:
         action: str | None = None,
         thresholds: Mapping[str, float | None] | None = None,
         id: str | None = None,
+        key: str | None = None,
+        limit: int | None = None,
     ) -> str:
         """Store one decision and return its id. Raises OSError if the file cannot take it.
 
@@ -43,6 +48,8 @@ class Receipts:
         reply: the wire response, or None after an error.
         error: a string is stored as it is, so it must not quote the state.
         gate, branch, action, thresholds: who asked, what it did, and what it asked of each question.
+        key: the name or hash of the API key that called, and never the key itself.
+        limit: in bytes. A larger receipt leaves out the request's text and then, with no reply, its names.
         """
         id, reply = id or os.urandom(16).hex(), reply or {}
         record = {
@@ -54,6 +61,7 @@ class Receipts:
             "action": action,
             "error": type(error).__name__ if isinstance(error, BaseException) else error,
             "context": context,
+            "key": key,
             "answers": {
                 name: _answer(name, question, reply) | {"threshold": (thresholds or {}).get(name)}
                 for name, question in questions.items()
@@ -64,10 +72,32 @@ class Receipts:
             if isinstance(error, BaseException):
                 record["message"] = str(error)
         try:
-            journal.append(self.path, RECEIPT, [record])
+            journal.append(self.path, RECEIPT, [_trimmed(record, limit, bool(reply)) if limit else record])
         except (TypeError, ValueError):  # a NaN or a tuple for a key must not cost the decision its receipt
             journal.append(self.path, RECEIPT, [record | {"context": str(context)}])
         return id
+
+    def check(self, *, room: bool = False) -> None:
+        """Raise OSError if the file cannot be opened to append or, with `room`, cannot grow."""
+        journal.append(self.path, RECEIPT, [])
+        if room:
+            with log.open_private(self.path) as file:
+                log.lock(file)
+                end = file.seek(0, os.SEEK_END)
+                try:
+                    log.append(file, b" " * _PROBE_BYTES)  # readers skip blanks, should a kill leave them
+                finally:
+                    file.truncate(end)
+
+
+def _trimmed(record: dict[str, Any], limit: int, answered: bool) -> dict[str, Any]:
+    """`omitted` lists what it left out."""
+    if "state" in record and len(log.encode(record)) > limit:
+        text = [name for name in ("state", "questions", "message") if name in record]
+        record = {name: value for name, value in record.items() if name not in text} | {"omitted": text}
+    if not answered and len(log.encode(record)) > limit:
+        record = record | {"answers": {}, "omitted": [*record.get("omitted", []), "answers"]}
+    return record
 
 
 def source_of(decider: str, reply: Wire, seconds: float) -> dict[str, Any]:
@@ -141,6 +171,7 @@ class Decision(NamedTuple):
     error: str | None
     context: Any
     answers: dict[str, LoggedAnswer]
+    key: str | None = None  # the name or hash of the API key, from a server that has keys
 
 
 def is_receipts(path: File) -> bool:
@@ -184,7 +215,8 @@ def _decisions(line: int, record: Wire, labels: Mapping[tuple[str, str], str]) -
         )
     for source, answers in groups.values() or [({}, {})]:
         questions = {name: record["questions"][name] for name in answers} if "questions" in record else None
-        fields = {"state": None, **record, **source, "line": line, "questions": questions, "answers": answers}
+        fields = {"state": None, "key": None, **record, **source}
+        fields |= {"line": line, "questions": questions, "answers": answers}
         fields["calibrated"] = fields["calibrated"] and all(answer.calibrated for answer in answers.values())
         yield Decision(*(fields[name] for name in Decision._fields))
 

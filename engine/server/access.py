@@ -1,12 +1,13 @@
 """Who may call the server: API keys, and no web page of another origin."""
 
 import hashlib
-import hmac
 import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from threading import Lock
 
 from starlette.datastructures import Headers
 
@@ -16,21 +17,63 @@ from engine.server.errors import Refusal
 KEYS_VARIABLE = "FORKSCORE_API_KEYS"
 
 _KEY = re.compile(r"[!-~]+")
+# A key holds no space, so no bare key reads as a named one.
+_NAMED = re.compile(r"(?P<name>[\w.@-]{1,64}):(?:[ \t]+(?P<key>.*))?", re.ASCII)
+_HASHING = Lock()  # each hash takes 32 MiB
 _HOST_NAME = re.compile(r"[\w.-]+", re.ASCII)
 _HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 
 
 @dataclass(frozen=True)
+class Key:
+    """An API key, and its name if it has one."""
+
+    secret: str = field(repr=False)
+    name: str | None = None
+
+    @classmethod
+    def parse(cls, entry: str) -> "Key":
+        """From `KEY` or `NAME: KEY`."""
+        named = _NAMED.fullmatch(entry)
+        return cls(named["key"] or "", named["name"]) if named else cls(entry)
+
+    @property
+    def label(self) -> str:
+        """What a receipt calls it. The first use can be slow."""
+        if self.name:
+            return self.name
+        with _HASHING:
+            return key_hash(self.secret)
+
+
+@cache
+def key_hash(key: str) -> str:
+    """The same on every server, and slow, so that receipts are no quick way to test guesses at a key."""
+    hashed = hashlib.scrypt(key.encode(), salt=b"forkscore key", n=2**15, r=8, p=1, maxmem=2**26, dklen=6)
+    return f"scrypt:{hashed.hex()}"
+
+
+@dataclass
 class Access:
-    """With no keys, anyone who can reach the socket may call, under an IP address or one of `hosts`."""
+    """With no keys, anyone who can reach the socket may call, under an IP address or one of `hosts`.
+
+    Each of `keys` is `KEY` or `NAME: KEY`.
+    """
 
     keys: tuple[str, ...] = field(default=(), repr=False)
     hosts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        self._by_digest = _index(self.keys)
         for host in self.hosts:
             if not _HOST_NAME.fullmatch(host):
                 raise SettingError(f"--allow-host takes a bare host name, with no scheme or port: {host!r}")
+
+    def replace_keys(self, keys: tuple[str, ...]) -> None:
+        """Takes effect from the next request. Raises SettingError, and changes nothing, if there are none."""
+        if not keys:
+            raise SettingError("a server that has API keys cannot be left with none")
+        self._by_digest, self.keys = _index(keys), keys
 
     def check_site(self, headers: Headers) -> None:
         host = headers.get("host", "").lower()
@@ -43,13 +86,16 @@ class Access:
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             raise Refusal(403, "web pages of another origin may not call this server", "permission_error")
 
-    def check_key(self, headers: Headers) -> None:
+    def check_key(self, headers: Headers) -> Key | None:
+        """The key that was sent, or None on a server with no keys."""
         if not self.keys:
-            return
+            return None
         if not (offered := _offered_key(headers)):
             raise Refusal(403, "send an API key as 'Authorization: Bearer KEY'", "authentication_error")
-        if not any(hmac.compare_digest(offered, key.encode()) for key in self.keys):
+        # By digest, so that the time taken says nothing about how much of a key was right.
+        if (key := self._by_digest.get(hashlib.sha256(offered).digest())) is None:
             raise Refusal(401, "the API key is wrong", "authentication_error", {"www-authenticate": "Bearer"})
+        return key
 
     def _knows(self, host: str) -> bool:
         parts = _HOST_HEADER.fullmatch(host)
@@ -64,15 +110,54 @@ def cache_scope(headers: Headers) -> str:
     return hashlib.sha256(_offered_key(headers)).hexdigest()
 
 
+class KeySources:
+    """The environment and, if given, a file. A source that is given must hold at least one key."""
+
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
+        self._text = ""
+
+    def read(self, access: Access | None = None) -> tuple[str, ...]:
+        """Also gives the keys to `access`. After the first time, a file that looks cut short is refused."""
+        keys: list[str] = []
+        text = ""
+        if KEYS_VARIABLE in os.environ:
+            keys += _valid_keys(os.environ[KEYS_VARIABLE].split(","), KEYS_VARIABLE)
+        if self._file is not None:
+            text = self._file.read_text(encoding="utf-8-sig", errors="replace")
+            lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+            keys += _valid_keys(lines, str(self._file))
+            if self._is_cut_short(text):
+                raise SettingError(f"{self._file} looks half-written; if it is whole, end it with a newline")
+        if access:
+            access.replace_keys(tuple(keys))
+        self._text = text
+        return tuple(keys)
+
+    def _is_cut_short(self, text: str) -> bool:
+        """The start of a key would be a weak key. Some tools never write a last newline, so compare."""
+        if text.endswith("\n"):
+            return False
+        last = text.splitlines()[-1]
+        shortened = any(line != last and line.startswith(last) for line in self._text.splitlines())
+        return self._text.endswith("\n") or (shortened and text != self._text)
+
+
 def read_keys(file: Path | None) -> tuple[str, ...]:
-    """The keys in the environment and in `file`. A source that is given must hold at least one."""
-    keys: list[str] = []
-    if KEYS_VARIABLE in os.environ:
-        keys += _valid_keys(os.environ[KEYS_VARIABLE].split(","), KEYS_VARIABLE)
-    if file is not None:
-        lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        keys += _valid_keys([line for line in lines if not line.lstrip().startswith("#")], str(file))
-    return tuple(keys)
+    """The keys in the environment and in `file`, as `Access` takes them."""
+    return KeySources(file).read()
+
+
+def _index(entries: tuple[str, ...]) -> dict[bytes, Key]:
+    keys = sorted(map(Key.parse, entries), key=lambda key: key.name is None)  # a name beats none
+    if {key.name for key in keys} & {key.secret for key in keys}:
+        raise SettingError("a key's name is itself an API key, and receipts would store it")
+    index: dict[bytes, Key] = {}
+    for key in keys:
+        first = index.setdefault(hashlib.sha256(key.secret.encode()).digest(), key)
+        if key.name not in (None, first.name):
+            raise SettingError(f"{first.name} and {key.name} have the same API key")
+    return index
 
 
 def _offered_key(headers: Headers) -> bytes:
@@ -84,8 +169,11 @@ def _valid_keys(entries: list[str], source: str) -> list[str]:
     keys = [key for entry in entries if (key := entry.strip())]
     if not keys:
         raise SettingError(f"{source} holds no API key")
-    if not all(map(_KEY.fullmatch, keys)):
-        raise SettingError(f"{source}: an API key must be printable ASCII with no spaces, saved as UTF-8")
+    if not all(_KEY.fullmatch(Key.parse(key).secret) for key in keys):
+        raise SettingError(
+            f"{source}: each entry must be KEY or NAME: KEY, saved as UTF-8. A key is printable ASCII "
+            "with no spaces, and a name is up to 64 letters, digits and ._@-"
+        )
     return keys
 
 

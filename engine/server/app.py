@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -18,6 +19,7 @@ from starlette.requests import ClientDisconnect
 from engine.errors import UnavailableError
 from engine.harness.receipts import Receipts
 from engine.prompt.cancel import off_loop
+from engine.schema import Setup
 from engine.server.access import Access, cache_scope
 from engine.server.body import BodyReader
 from engine.server.errors import Failure, error_response
@@ -25,7 +27,7 @@ from engine.server.gateway import Gateway
 from engine.server.limits import Limits
 from engine.server.metrics import Metrics
 from engine.server.openapi import describe_requests
-from engine.server.recording import recording
+from engine.server.recording import Recorder
 from engine.server.routes import MODEL_ROUTES, ModelRoute, Served
 
 T = TypeVar("T")
@@ -39,6 +41,8 @@ class ModelCard(BaseModel):
     name: str
     description: str
     release_date: datetime.date
+    x_setup: Setup | None
+    x_calibration: str | None  # the digest that replies carry
 
 
 class Models(BaseModel):
@@ -75,24 +79,32 @@ def create_app(
     )
     app.add_middleware(Gateway, access=access, metrics=metrics)
     # The SDKs require a release date and a checkpoint records none, so the day of loading stands in.
-    card = ModelCard(
-        name=engine.name,
-        description="Answers every request, whichever model the request names.",
-        release_date=datetime.date.today(),
-    )
+    loaded = datetime.date.today()
+    recorder = Recorder(receipts) if receipts else None
 
     for path, route in routes.items():
-        endpoint = _endpoint(route, engine, bodies, receipts if route.decides else None)
+        endpoint = _endpoint(route, engine, bodies, recorder if route.decides else None)
         app.post(path, summary=route.summary, response_model=route.reply)(endpoint)
 
     @app.get("/v1/models", summary="The loaded model")
     async def models() -> Models:
+        calibration = engine.calibration
+        card = ModelCard(
+            name=engine.name,
+            description="Answers every request, whichever model the request names.",
+            release_date=loaded,
+            x_setup=engine.setup,
+            x_calibration=calibration.digest if calibration else None,
+        )
         return Models(models=[card])
 
-    @app.get("/health", summary="Whether the engine can answer")
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", summary="Whether the server can answer")
     async def health() -> Health:
         if engine.unavailable:
             raise UnavailableError(engine.unavailable)
+        if recorder:
+            await recorder.check()
         return Health()
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
@@ -114,18 +126,20 @@ def create_app(
 
 
 def _endpoint(
-    route: ModelRoute, engine: Served, bodies: BodyReader, receipts: Receipts | None
+    route: ModelRoute, engine: Served, bodies: BodyReader, recorder: Recorder | None
 ) -> Callable[[Request], Coroutine[Any, Any, Response]]:
     async def answer(http: Request) -> Response:
         async with (
-            recording(receipts, engine.name, http) as call,
+            recorder.recording(engine.name, http) if recorder else nullcontext() as call,
             bodies.read(http, route.request) as request,
         ):
-            if receipts:
+            if call:
                 call.read(request)
-            call.reply = reply = await _while_connected(
+            reply = await _while_connected(
                 http, route.answer(engine, request, scope=cache_scope(http.headers))
             )
+            if call:
+                call.reply = reply
             # A reply grows with its request, and a large one would hold up the event loop.
             body = await off_loop(reply.model_dump_json) if bodies.is_large(http) else reply.model_dump_json()
         return Response(body, media_type="application/json")

@@ -18,7 +18,7 @@ from engine.decode import decode_json
 from engine.errors import BusyError, TooLongError
 from engine.schema import Bounds, validate
 from engine.server.errors import Refusal
-from engine.server.limits import MIB, Limits
+from engine.server.limits import MIB, STALL_SECONDS, Limits
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,7 +28,7 @@ else:
 SMALL_BYTES = 16 * 1024  # parsed on the event loop, and never turned away for want of room
 LARGEST_BODIES_HELD = 4
 BYTES_PER_VALUE = 128  # as Python objects
-UPLOAD_SECONDS = 120  # a stalled upload would keep its room, and the server from stopping
+UPLOAD_SECONDS = 120  # in all, since a slow upload keeps its room
 _WINDOW_BYTES = 2**18  # other threads get a turn between windows
 
 T = TypeVar("T", bound=BaseModel)
@@ -45,7 +45,7 @@ class BodyReader:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._max_bytes = limits.body_mib * MIB
-        self._bounds = Bounds(limits.depth, limits.questions)
+        self._bounds = Bounds(limits.depth, limits.questions, short_names=True)
         self._room = LARGEST_BODIES_HELD * max(limits.body_mib, Limits.body_mib) * MIB
         self._held: dict[Request, int] = {}
         self._parsing = asyncio.Lock()  # parsing takes several times a body's size, so one at a time
@@ -74,15 +74,16 @@ class BodyReader:
         self._check_size(int(http.headers.get("content-length", 0)))
         sent = io.BytesIO()
         try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
+            async with asyncio.timeout(UPLOAD_SECONDS), asyncio.timeout(STALL_SECONDS) as stall:
                 async for chunk in http.stream():
+                    stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS)
                     size = sent.tell() + len(chunk)
                     self._check_size(size)
                     if size > SMALL_BYTES:
                         self._hold(http, size)
                     sent.write(chunk)
         except TimeoutError:
-            message = f"the body did not arrive within {UPLOAD_SECONDS} s"
+            message = f"the body paused for {STALL_SECONDS} s, or did not arrive within {UPLOAD_SECONDS} s"
             raise Refusal(408, message, headers={"connection": "close"}) from None
         return sent.getvalue()
 

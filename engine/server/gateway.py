@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.server.access import Access
-from engine.server.errors import error_response
+from engine.server.errors import Refusal, error_response
 from engine.server.metrics import Metrics
 
 logger = logging.getLogger("engine")
@@ -35,7 +35,7 @@ class Gateway:
             return
         request_id, started, status = uuid.uuid4().hex, time.perf_counter(), _CLIENT_LEFT
         path = scope["path"]
-        scope.setdefault("state", {})["request_id"] = request_id
+        scope.setdefault("state", {}).update(request_id=request_id, key=None)
 
         async def send_stamped(message: Message) -> None:
             nonlocal status
@@ -52,14 +52,14 @@ class Gateway:
             headers = Headers(scope=scope)
             self.access.check_site(headers)
             if path not in _KEYLESS_PATHS and not path.startswith(_KEYLESS_FOLDERS):
-                self.access.check_key(headers)
+                scope["state"]["key"] = self.access.check_key(headers)
             await self.app(scope, receive, send_stamped)
         except Exception as error:
             # A future and its exception form a cycle, which would keep the body until a full collection.
             traceback.clear_frames(error.__traceback__)
             if not isinstance(error, ClientDisconnect):
                 response = error_response(error)
-                if response.status_code == 500:
+                if response.status_code == 500 and not isinstance(error, Refusal):
                     _log_failure(request_id, error)
                 await response(scope, receive, send_stamped)
         finally:

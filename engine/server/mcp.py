@@ -17,7 +17,7 @@ from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
-from engine.decode import unique_keys
+from engine.decode import decode_json, unique_keys
 from engine.errors import EngineError, ModelError
 from engine.schema import MAX_LEVELS, MAX_OPTIONS, InvalidRequest, Response, parse_request
 
@@ -105,7 +105,7 @@ def create_server(load: Callable[[], "Decider"], refusals: Refusals | None = Non
         try:
             if refusal:
                 raise refusal
-            request = parse_request(params.arguments or {})
+            request = parse_request(_unquoted(params.arguments or {}))
             decider = await asyncio.wrap_future(loaded)
             reply = await decider.asystem_one(request.state, request.questions)
         except EngineError as error:
@@ -118,6 +118,23 @@ def create_server(load: Callable[[], "Decider"], refusals: Refusals | None = Non
     Thread(target=load_soon, name="forkscore-load", daemon=True).start()
     # Not MCPServer, which would turn a state that looks like JSON into an object.
     return Server("forkscore", version=version("forkscore"), on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+def _unquoted(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Models often send an object as a string of JSON. It is decoded wherever no string could be meant."""
+    if not isinstance(questions := _decoded(arguments.get("questions")), dict):
+        return arguments
+    questions = {name: _decoded(question) for name, question in questions.items()}
+    for name, question in questions.items():
+        if isinstance(question, dict) and "criteria" in question:
+            questions[name] = question | {"criteria": _decoded(question["criteria"])}
+    return arguments | {"questions": questions}
+
+
+def _decoded(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        return decode_json(value.encode(errors="surrogatepass"))
+    return value
 
 
 async def serve_stdio(load: Callable[[], "Decider"]) -> None:

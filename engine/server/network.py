@@ -12,7 +12,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from engine.errors import SettingError
+from engine.server import limits
 from engine.server.access import KEYS_VARIABLE
+from engine.server.connections import Server
 
 
 def resolve(host: str, port: int, *, loopback_only: bool) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
@@ -54,8 +56,18 @@ def url_at(host: str, port: int) -> str:
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
-    # No access log: a URL is the caller's text, and logging it costs as much as routing it.
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, ws="none"))
+    """Its `run` takes a list of bound sockets."""
+    config = uvicorn.Config(
+        app,
+        log_level="error",  # uvicorn warns of every malformed request, so anyone could fill the log
+        access_log=False,  # a URL is the caller's text, and logging it costs as much as routing it
+        http="h11",
+        ws="none",
+        h11_max_incomplete_event_size=limits.MAX_HEADER_BYTES,
+        timeout_keep_alive=limits.IDLE_SECONDS,
+        timeout_graceful_shutdown=limits.SHUTDOWN_SECONDS + 1,  # for the receipts of dropped requests
+    )
+    return Server(config)
 
 
 @contextmanager

@@ -1,29 +1,83 @@
-"""A receipt for each System One request, answered or not."""
+"""A receipt for each System One request, answered or not, and whether receipts can be stored."""
 
+import asyncio
+import logging
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import partial
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from engine.harness.receipts import Receipts
 from engine.harness.recorded import Call
+from engine.server import limits
+from engine.server.access import Key
+from engine.server.errors import Refusal
+
+logger = logging.getLogger("engine")
 
 CONTEXT_HEADER = "x-forkscore-context"
+PROBE_SECONDS = 5
+_CANNOT_STORE = "receipts cannot be stored; see the log"
 
 
-@asynccontextmanager
-async def recording(receipts: Receipts | None, decider: str, http: Request) -> AsyncIterator[Call]:
-    """The receipt takes the request's id, and is stored before the reply is sent."""
-    call = Call(decider, http.headers.get(CONTEXT_HEADER))
-    try:
-        yield call
-    except Exception as error:
-        call.error = error
-        raise
-    finally:
-        # In a thread, because a large state takes long to hash, and a disk can stall.
-        if receipts:
-            await run_in_threadpool(partial(call.record, receipts, id=http.state.request_id))
-        call.error = None  # its traceback leads back here, and the cycle would keep the body
+class Recorder:
+    """Writes in threads, because a large state takes long to hash, and a disk can stall."""
+
+    def __init__(self, receipts: Receipts) -> None:
+        self._receipts = receipts
+        self._failing = False
+        self._prober = ThreadPoolExecutor(1, "forkscore-health")  # so that a busy server is not a sick one
+
+    @asynccontextmanager
+    async def recording(self, decider: str, http: Request) -> AsyncIterator[Call]:
+        """The receipt takes the request's id, and is stored before the reply is sent."""
+        call = Call(decider)
+        try:
+            call.context = _context(http)
+            yield call
+        except Exception as error:
+            call.error = error
+            raise
+        finally:
+            try:
+                await run_in_threadpool(self._store, call, http.state.request_id, http.state.key)
+            except OSError as error:
+                self._note(error)
+                raise Refusal(500, _CANNOT_STORE, "server_error") from None
+            finally:
+                call.error = None  # its traceback leads back here, and the cycle would keep the body
+            self._note(None)
+
+    async def check(self) -> None:
+        """Raise a 503 unless a receipt could be stored now. It recovers with no request to show the way."""
+        recovering = self._failing
+        probe = self._prober.submit(self._receipts.check, room=recovering)
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(probe), PROBE_SECONDS)
+        except OSError as error:  # a timeout is one too
+            self._note(error)
+            raise Refusal(503, _CANNOT_STORE, "unavailable") from None
+        if recovering:
+            self._note(None)
+
+    def _store(self, call: Call, request_id: str, key: Key | None) -> None:
+        limit = limits.ANSWERED_RECEIPT_BYTES if call.reply else limits.UNANSWERED_RECEIPT_BYTES
+        call.record(self._receipts, id=request_id, key=key.label if key else None, limit=limit)
+
+    def _note(self, error: OSError | None) -> None:
+        """Logs a change, and not every request that meets it."""
+        path = self._receipts.path
+        if error and not self._failing:
+            logger.error("cannot store receipts in %s: %s", path, error.strerror or "it does not respond")
+        elif self._failing and not error:
+            logger.warning("receipts can be stored in %s again", path)
+        self._failing = error is not None
+
+
+def _context(http: Request) -> str | None:
+    context = http.headers.get(CONTEXT_HEADER)
+    if context and len(context) > limits.MAX_CONTEXT_BYTES:
+        raise Refusal(431, f"{CONTEXT_HEADER} is over the limit of {limits.MAX_CONTEXT_BYTES:,} bytes")
+    return context

@@ -7,9 +7,14 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from engine.core import Engine
-from engine.schema import Request, Response
+from engine.schema import Request, Response, Setup
 from engine.server import openai
 from engine.server.completions import complete, complete_chat
+
+
+class Digested(Protocol):
+    @property
+    def digest(self) -> str: ...
 
 
 class Served(Protocol):
@@ -19,6 +24,12 @@ class Served(Protocol):
 
     @property
     def unavailable(self) -> str | None: ...
+
+    @property
+    def setup(self) -> Setup | None: ...
+
+    @property
+    def calibration(self) -> Digested | None: ...
 
     def stats(self) -> dict[str, int]: ...
 

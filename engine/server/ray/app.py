@@ -22,7 +22,7 @@ from engine.harness import journal
 from engine.harness.receipts import Receipts
 from engine.server.access import KEYS_VARIABLE, Access, read_keys
 from engine.server.app import create_app
-from engine.server.limits import DEEPEST, Limits
+from engine.server.limits import DEEPEST, SHUTDOWN_SECONDS, Limits
 from engine.server.ray.fleet import REPORT_SECONDS, Fleet, Model, stay_on_loopback
 
 _FRONT, _MODELS = "forkscore", "forkscore-models"
@@ -34,7 +34,7 @@ _ROUTER: dict[str, Any] = {"request_router_class": "engine.server.ray.router.Con
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": _ONGOING,
     "max_constructor_retry_count": 1,
-    "graceful_shutdown_timeout_s": 60,
+    "graceful_shutdown_timeout_s": SHUTDOWN_SECONDS,
     "logging_config": _LOGGING,
 }
 

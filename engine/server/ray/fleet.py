@@ -16,6 +16,7 @@ from ray.util import get_node_ip_address
 
 from engine.core import Engine
 from engine.errors import EngineError, UnavailableError
+from engine.schema import Setup
 from engine.server.routes import MODEL_ROUTES, ModelRoute
 
 ATTEMPTS = 3  # few, because the request itself may be what kills replicas
@@ -25,10 +26,19 @@ _GAUGES = ("queued", "cache_bytes")
 
 
 @dataclass(frozen=True)
+class Fit:
+    """All that the front needs of a calibration."""
+
+    digest: str
+
+
+@dataclass(frozen=True)
 class Report:
     replica: str
     model: str
     stats: dict[str, int]
+    setup: Setup | None = None
+    calibration: Fit | None = None
 
 
 def stay_on_loopback() -> None:
@@ -55,7 +65,9 @@ class Model:
     async def report(self) -> Report:
         await self.check_health()
         replica = serve.get_replica_context().replica_id.unique_id
-        return Report(replica, self._engine.name, self._engine.stats())
+        engine = self._engine
+        fit = Fit(engine.calibration.digest) if engine.calibration else None
+        return Report(replica, engine.name, engine.stats(), engine.setup, fit)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
@@ -68,6 +80,8 @@ class Fleet:
 
     def __init__(self, replicas: DeploymentHandle) -> None:
         self.name = ""
+        self.setup: Setup | None = None
+        self.calibration: Fit | None = None
         self.unavailable: str | None = "no replica has started"
         self._replicas = replicas
         self._stats: dict[str, dict[str, int]] = {}  # the dead keep their totals, so that no counter falls
@@ -95,6 +109,7 @@ class Fleet:
         self._stats = {replica: stats | dict.fromkeys(_GAUGES, 0) for replica, stats in self._stats.items()}
         for report in reports:
             self.name, self._stats[report.replica] = report.model, report.stats
+            self.setup, self.calibration = report.setup, report.calibration
         self.unavailable = None if reports else "no replica answers"
 
     async def watch(self) -> None:
