@@ -21,7 +21,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.cache = f"http://127.0.0.1:{self.server_port}", cache
         self.commits, self.refs = {}, {}  # by (repo, commit) and (repo, branch or tag)
-        self.requests, self.fetched = [], set()  # `fetched` has the files that were sent whole
+        self.requests = []
         self.gated = set()
         self.fault = None  # "silent", or a status for every request
         self.ranges = True
@@ -36,6 +36,16 @@ class MockHub(ThreadingHTTPServer):
         commit = sha1(f"{name} {len(self.commits)}".encode()).hexdigest()
         self.commits[name, commit], self.refs[name, ref] = held, commit
         return name
+
+    @property
+    def fetched(self):
+        """The files that are in the cache, each after its repo's name."""
+        return {
+            f"{name}/{path}"
+            for (name, commit), files in self.commits.items()
+            for path in files
+            if (self.cache / f"models--{name.replace('/', '--')}" / "snapshots" / commit / path).exists()
+        }
 
     def forget_listings(self):
         """Leave the cache as a client does that fetches single files."""
@@ -94,8 +104,6 @@ class _Handler(BaseHTTPRequestHandler):
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             part = held[int(span[1]) : int(span[2]) + 1]
             return self.reply(206, part, headers) if hub.ranges else self.reply(416)
-        if self.command == "GET":
-            hub.fetched.add(f"{name}/{path}")
         return self.reply(200, held, headers)
 
 

@@ -137,10 +137,9 @@ def test_a_needed_file_is_named_offline_and_fetched_online(hub, base, monkeypatc
     with pytest.raises(ModelError, match=rf"\({lacking} is not cached\): HF_HUB_OFFLINE"):
         ModelFiles.find("org/part")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    hub.fetched.clear()
+    before = hub.fetched
     ModelFiles.find("org/part")
-    assert hub.fetched <= {f"org/part/{lacking}"}  # nothing, if another file has the same bytes
-    assert next(hub.cache.glob(f"*--part/snapshots/*/{lacking}")).is_file()
+    assert hub.fetched - before == {f"org/part/{lacking}"}
 
 
 def test_a_head_that_was_never_downloaded_is_still_refused(hub, base, go_silent):

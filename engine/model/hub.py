@@ -85,11 +85,9 @@ class Repo:
     def warn_if_unlisted(self) -> None:
         if self.unlisted:
             log.warning(
-                "The cache has no list of the files of %s, so it is read as an ordinary %s, though the hub "
-                "may hold a tuned prompt or a head for it. One load that reaches the hub settles that. "
-                "This one could not: %s.",
+                "The cache has no list of the files of %s, so a tuned prompt or a head that was never "
+                "downloaded would be missed. One load that reaches the hub settles that, but %s.",
                 self.name,
-                self.role,
                 self.unlisted,
             )
 

@@ -178,6 +178,7 @@ class _Bar(tqdm):
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         named["disable"] = (named.get("total") or 0) < _BAR_BYTES
+        named["desc"] = (named.get("desc") or "").rpartition("/")[2]  # in place of the end of its URL
         if not (sys.stderr and sys.stderr.isatty()):
             named["mininterval"] = 10
         super().__init__(*positional, **named)
