@@ -119,6 +119,8 @@ def mock_hub(cache):
         patch.setattr(constants, "HF_HUB_CACHE", str(cache))
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # transformers keeps one client, with the endpoint that was set when it was made.
+        patch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
