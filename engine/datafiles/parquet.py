@@ -9,6 +9,7 @@ from pyarrow import ArrowException
 from pyarrow.parquet import ParquetFile
 
 from engine.datafiles.table import Record, Table
+from engine.datafiles.text import refuse_binary
 from engine.errors import SettingError
 
 _BATCH_ROWS = 256
@@ -30,6 +31,9 @@ class _Cells(Sequence[Any]):
 
 
 def read_parquet(path: Path) -> Table:
+    with path.open("rb") as raw:
+        if not (start := raw.read(8)).startswith(b"PAR1"):
+            refuse_binary(path, start)
     with _naming(path), ParquetFile(path) as file:
         return Table(str(path), [name.strip() for name in file.schema_arrow.names], _records(path))
 

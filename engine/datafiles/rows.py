@@ -18,6 +18,7 @@ from engine.datafiles.columns import (
 )
 from engine.datafiles.jsonlines import read_objects
 from engine.datafiles.table import Record, cell_text, is_table, listed, read_table
+from engine.datafiles.text import read_whole
 from engine.decode import decode_json
 from engine.errors import RequestError, SettingError
 from engine.schema import Request, parse_request
@@ -49,7 +50,7 @@ class Rows:
 def read_questions(path: Path) -> Questions:
     """A JSON file that holds questions by id, or a whole request."""
     try:
-        questions = decode_json(path.read_bytes())
+        questions = decode_json(read_whole(path))
         inner = questions.get("questions") if isinstance(questions, dict) else None
         if isinstance(inner, dict) and not isinstance(inner.get("type"), str):
             questions = inner

@@ -17,6 +17,8 @@ _SIGNATURES = {
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
     b"\xfd7zXZ\x00": "compressed with xz; unpack it first",
+    b"BZh91AY&": "compressed with bzip2; unpack it first",
+    b"7z\xbc\xaf\x27\x1c": "a 7z archive; unpack it first",
     b"PAR1\x15": "Parquet; its name should end in .parquet",
 }
 _BYTE_ORDER_MARKS = {
@@ -53,12 +55,23 @@ def refuse_binary(path: object, start: bytes) -> None:
             raise SettingError(f"{path} is {cause}")
 
 
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a file's byte-order mark names."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+
+
+def read_whole(path: Path) -> bytes:
+    """A small file that should be text."""
+    refuse_binary(path, data := path.read_bytes())
+    return data
+
+
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str | BadRow]:
     """A BadRow stands for a line that is too long. The file is read once, so it may be a pipe."""
     codec = codec_name(encoding)
     with path.open("rb") as raw:
         refuse_binary(path, start := raw.peek(8))
-        marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), codec)
+        marked = marked_encoding(start) or codec
         if not codec.startswith(marked):
             raise SettingError(f"{path} is {marked.upper()} text, not {codec}: give --encoding {marked}")
         # Bad bytes are let through and found line by line, because the decoder works ahead in blocks.

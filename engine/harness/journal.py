@@ -61,7 +61,7 @@ def read(path: File, kind: str = "") -> Iterator[tuple[int, dict[str, Any]]]:
     for line, record in _lines(path, b"" if kind != LABEL else LABEL.encode()):
         version = record.get(RECEIPT, record.get(LABEL))
         if version is None:
-            _refuse_binary(path)
+            _refuse_other_forms(path)
             raise SettingError(f"{path}, line {line}: this is not a receipt or a label")
         if version != VERSION:
             raise SettingError(
@@ -79,8 +79,10 @@ def _lines(path: File, containing: bytes) -> Iterator[tuple[int, dict[str, Any]]
             yield entry.line, entry.fields
 
 
-def _refuse_binary(path: File) -> None:
-    from engine.datafiles.text import refuse_binary
+def _refuse_other_forms(path: File) -> None:
+    from engine.datafiles.text import marked_encoding, refuse_binary
 
     with open(path, "rb") as file:  # noqa: PTH123
-        refuse_binary(path, file.read(8))
+        refuse_binary(path, start := file.read(8))
+    if (encoding := marked_encoding(start) or "utf-8") != "utf-8":
+        raise SettingError(f"{path} is {encoding.upper()} text; receipts are read only as UTF-8")

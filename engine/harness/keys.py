@@ -38,14 +38,39 @@ def origin_of(url: str, what: str = "a server's URL") -> str:
 
 def key_for(url: str) -> str | None:
     """The key that the environment binds to this URL's origin. Whoever sends it must follow no redirect."""
+    if (variable := _variable_for(url)) is None:
+        return None
+    if not re.fullmatch(r"[!-~]+", key := _read(variable)):
+        raise SettingError(f"{variable}: an API key must be printable ASCII with no spaces")
+    return key
+
+
+def refuses_key(status: int, body: str) -> bool:
+    """Whether a reply may be about the key. A 403 that says permission_error is about the host or origin."""
+    return status == 401 or (status == 403 and "permission_error" not in body)
+
+
+def key_sent_to(url: str) -> str:
+    """A sentence for a refusal: which key went to this URL, or why none did. The server cannot know that."""
+    if variable := _variable_for(url):
+        return f"The key that was sent is the one in {variable}"
+    setting = f"{ORIGIN_VARIABLE}={origin_of(url)}"
+    if not _read(KEY_VARIABLE):
+        return f"No key was sent; set {KEY_VARIABLE} and {setting}"
+    if home := _read(ORIGIN_VARIABLE):
+        cause = f"{ORIGIN_VARIABLE} keeps it for {origin_of(home)}"
+    else:
+        cause = f"{ORIGIN_VARIABLE} is unset, which keeps it for {LOCAL_SERVER}"
+    return f"No key was sent, because {cause}; set {setting}"
+
+
+def _variable_for(url: str) -> str | None:
     origin = origin_of(url)
     if _read(ORIGIN_VARIABLE):
         origin_of(_read(ORIGIN_VARIABLE), ORIGIN_VARIABLE)
     for variable, home_variable, home in _BINDINGS:
-        if (key := _read(variable)) and _is_at(_read(home_variable) or home, origin):
-            if not re.fullmatch(r"[!-~]+", key):
-                raise SettingError(f"{variable}: an API key must be printable ASCII with no spaces")
-            return key
+        if _read(variable) and _is_at(_read(home_variable) or home, origin):
+            return variable
     return None
 
 

@@ -24,7 +24,7 @@ from engine.errors import (
     TooLongError,
     UnavailableError,
 )
-from engine.harness.keys import KEY_VARIABLE, ORIGIN_VARIABLE, key_for, origin_of
+from engine.harness.keys import key_for, key_sent_to, origin_of, refuses_key
 from engine.harness.spec import Spec
 from engine.schema import Request, Response, parse_request
 
@@ -48,7 +48,7 @@ class RemoteDecider(ABC):
 
     def __init__(self, spec: Spec, timeout: float | None = None) -> None:
         self.name, self.timeout = str(spec), _seconds(timeout)
-        self._spec, self._key = spec, key_for(spec.url)
+        self._spec, self._key, self._key_sent = spec, key_for(spec.url), key_sent_to(spec.url)
         # A server that is down or slow is reported at once: the caller's fallback is waiting.
         self._retry = RetryPolicy(
             http_statuses=_BUSY, api_connection_error=False, api_timeout_error=False, timeout=self.timeout
@@ -130,14 +130,13 @@ class RemoteDecider(ABC):
             return UnavailableError(f"cannot reach {self.name}: {said}")
         # The SDK's messages name the URL already.
         status, message = error.status, said if error.endpoint else f"{self.name}: {said}"
-        if status in (401, 403) and not self._key:
-            origin = origin_of(self._spec.url)
-            return SettingError(
-                f"{message}. No key was sent; set {KEY_VARIABLE} and {ORIGIN_VARIABLE}={origin}"
-            )
+        if refuses_key(status, str(error.body)):
+            if status == 401 and not self._key:  # the server calls the SDK's placeholder a wrong key
+                message = f"{self.name} needs an API key"
+            return SettingError(f"{message}. {self._key_sent}")
         if 300 <= status < 400:
             return SettingError(f"{message}. Redirects are not followed; give the final URL")
-        if status in (401, 402, 403, 404, 405):
+        if status in (402, 403, 404, 405):
             return SettingError(message)
         if status in _BUSY:
             return BusyError(message)

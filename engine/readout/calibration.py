@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from engine.datafiles.output import Inputs, check_output, write_output
+from engine.datafiles.text import read_whole
 from engine.digest import digest
 from engine.errors import SettingError
 from engine.prompt_choices import PromptChoices, choices_named
@@ -89,7 +90,7 @@ class Calibration(_Stored):
     @classmethod
     def _read(cls, path: str | Path) -> Self:
         try:
-            stored = json.loads(Path(path).read_bytes())
+            stored = json.loads(read_whole(Path(path)))
         except (OSError, ValueError, RecursionError) as error:
             raise SettingError(f"Cannot read the calibration {path}: {error}") from None
         version = stored.get("version") if isinstance(stored, dict) else None

@@ -11,12 +11,13 @@ from engine.errors import EngineError, RequestError, SettingError, UnavailableEr
 from engine.harness.hook.patterns import Call
 from engine.harness.hook.policy import ACTIONS, Policy, Rule
 from engine.harness.hook.tools import covers
-from engine.harness.keys import LOCAL_SERVER, key_for, origin_of
+from engine.harness.keys import LOCAL_SERVER, key_for, key_sent_to, origin_of, refuses_key
 from engine.harness.receipts import Receipts
 from engine.harness.spec import MODEL_VARIABLE, resolve_spec
 
 EVENT = "PreToolUse"
 MAX_BYTES = 8 * 2**20  # of an event, and of a reply
+_MAX_QUOTED_CHARS = 1000  # of a refusal, so that the advice after it is shown
 
 
 class Ruling(NamedTuple):
@@ -151,7 +152,9 @@ def _post(url: str, request: dict[str, Any]) -> Any:
         raise UnavailableError(f"no answer from {url}: {error}") from None
     if response.status != 200:
         said = body.decode(errors="replace")
-        raise RequestError(f"{url} answered {response.status}: {said.replace(key, '[key]') if key else said}")
+        said = (said.replace(key, "[key]") if key else said)[:_MAX_QUOTED_CHARS]
+        advice = f". {key_sent_to(url)}" if refuses_key(response.status, said) else ""
+        raise RequestError(f"{url} answered {response.status}: {said}{advice}")
     try:
         return json.loads(body)
     except (ValueError, RecursionError):

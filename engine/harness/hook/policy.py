@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from engine.datafiles.text import read_whole
 from engine.errors import SettingError
 from engine.harness.hook.patterns import Pattern, has_paired_braces
 from engine.harness.hook.shell import plain
@@ -63,7 +64,7 @@ def read_policy(path: Path) -> Policy:
     """Strict, because a rule that is silently dropped lets calls through."""
     try:
         file = path.expanduser().absolute()
-        return _policy(tomllib.loads(file.read_text(encoding="utf-8-sig")), file)
+        return _policy(tomllib.loads(read_whole(file).decode("utf-8-sig")), file)
     except OSError as error:
         raise SettingError(f"policy {path}: {error.strerror}") from None
     except UnicodeDecodeError:
