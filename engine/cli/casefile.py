@@ -1,5 +1,6 @@
 """The options for reading a user's file, which batch, eval, calibrate, replay and label share."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,7 +41,11 @@ def read(
     from engine.datafiles.columns import Reading
     from engine.evaluation.cases import read_cases
 
-    return read_cases(file, questions, Reading(tuple(state_columns or ()), id_column, encoding), tell)
+    gc.disable()  # the cases live as long as the command, so searching them for garbage only takes time
+    try:
+        return read_cases(file, questions, Reading(tuple(state_columns or ()), id_column, encoding), tell)
+    finally:
+        gc.enable()
 
 
 def tell(message: str) -> None:

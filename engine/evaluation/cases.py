@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import Field
 
@@ -18,18 +18,17 @@ from engine.datafiles.table import cell_text, is_table
 from engine.datafiles.text import BadRow
 from engine.digest import digest
 from engine.errors import RequestError, SettingError
+from engine.evaluation.wordings import Wordings
+from engine.harness.journal import LABEL, RECEIPT
 from engine.harness.receipts import Decision, is_receipts, read_decisions
 from engine.schema import (
     MAX_REPORTED_ERRORS,
-    Question,
     Request,
     Response,
     Setup,
-    option_keys,
     parse_request,
     probabilities_of,
     validate,
-    wording_hash,
 )
 
 _NUMBER = int | float
@@ -89,39 +88,6 @@ class Answered:
     setup: Setup | None
     calibrated: bool
     calibration: str | None = None
-
-
-class Wording(NamedTuple):
-    question: Question
-    hash: str
-    options: list[str]
-
-
-class Wordings:
-    """One copy of each question and of each list of options, which a file repeats from row to row."""
-
-    def __init__(self) -> None:
-        self._by_hash: dict[str, Wording] = {}
-        self._by_identity: dict[int, Wording] = {}  # each holds its question, so no id is used again
-        self._options: dict[tuple[str, ...], list[str]] = {}
-
-    def of(self, question: Question) -> Wording:
-        if (known := self._by_identity.get(id(question))) is not None:
-            return known
-        if (known := self._by_hash.get(hash := wording_hash(question))) is None:
-            known = Wording(question, hash, self.options(option_keys(question)))
-            self._by_hash[hash] = self._by_identity[id(question)] = known
-        return known
-
-    def options(self, names: list[str]) -> list[str]:
-        return self._options.setdefault(tuple(names), names)
-
-    def shared(self, request: Request) -> Request:
-        """The same request, holding the copies."""
-        questions = {
-            sys.intern(name): self.of(question).question for name, question in request.questions.items()
-        }
-        return request.model_copy(update={"questions": questions})
 
 
 class _Recorded(Response):
@@ -245,6 +211,9 @@ def _read(
     if tell and rows.description:
         tell(rows.description)
     for row in rows:
+        if rows.columns is None and (RECEIPT in row.cells or LABEL in row.cells):
+            reason = "this is a receipt or its label, which needs a UTF-8 file of its own, and not a pipe"
+            raise BadRow(path, row.line, reason)
         try:
             yield _written(row, rows.columns, wordings)
         except (SettingError, RequestError) as error:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from engine.evaluation.cases import Answered, Case, Wordings
+from engine.evaluation.cases import Answered, Case
 from engine.evaluation.run import answer_cases
+from engine.evaluation.wordings import Wordings
 from engine.schema import Choice, Request
 
 if TYPE_CHECKING:
@@ -22,14 +23,7 @@ def run_with_flips(
     decider: "Decider", cases: Sequence[Case], *, resume: bool = True
 ) -> tuple[list[Answered], list[Flips]]:
     """Each case's answer, and which of its labelled choices flipped."""
-    asked: list[Case] = []
-    own, wordings = [], Wordings()  # where the cases themselves are in `asked`
-    for case in cases:
-        own.append(len(asked))
-        asked.append(case)
-        # A twin follows its case, so that an engine computes their state once.
-        if (twin := reordered(case)) and twin.request:
-            asked.append(replace(twin, request=wordings.shared(twin.request)))
+    asked, own = _with_twins(cases)
     answers, again, is_own = {}, {}, set(own).__contains__
     for at, answer in answer_cases(decider, asked, resume=resume):
         if is_own(at):
@@ -41,6 +35,19 @@ def run_with_flips(
         before = _choices(answers[at])
         flips.append({name: choice != before[name] for name, choice in again.pop(at, {}).items()})
     return [answers[at] for at in own], flips
+
+
+def _with_twins(cases: Sequence[Case]) -> tuple[list[Case], list[int]]:
+    """All that is asked, and where in it the cases themselves are."""
+    asked: list[Case] = []
+    own, wordings = [], Wordings()
+    for case in cases:
+        own.append(len(asked))
+        asked.append(case)
+        # A twin follows its case, so that an engine computes their state once.
+        if (twin := reordered(case)) and twin.request:
+            asked.append(replace(twin, request=wordings.shared(twin.request)))
+    return asked, own
 
 
 def reordered(case: Case) -> Case | None:

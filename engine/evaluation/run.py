@@ -12,12 +12,12 @@ from engine.errors import EngineError, SettingError
 from engine.evaluation.cases import (
     Answered,
     Case,
-    Wordings,
     calibrated_questions,
     reply_probabilities,
     scored_rows,
 )
 from engine.evaluation.journal import Entry, Journal
+from engine.evaluation.wordings import Wordings
 from engine.schema import Request, Response
 
 if TYPE_CHECKING:
