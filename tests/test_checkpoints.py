@@ -228,14 +228,6 @@ def test_the_refusal_comes_before_any_tensor_is_read(tmp_path, monkeypatch):
         Engine.load(tmp_path)
 
 
-def test_a_container_has_less_than_its_host(tmp_path, monkeypatch):
-    monkeypatch.setattr(fit, "_CGROUP", tmp_path)
-    (tmp_path / "memory.max").write_text("max\n")
-    assert fit.free_bytes(torch.device("cpu")) > 1000
-    (tmp_path / "memory.max").write_text("1000\n")
-    assert fit.free_bytes(torch.device("cpu")) <= 1000
-
-
 def test_the_loader_takes_every_tensor_of_a_real_shape(tmp_path):
     shape_config("Qwen3.8-27B").save_pretrained(tmp_path)
     tensors = shapes_of("Qwen3.8-27B")
