@@ -1,16 +1,14 @@
 """Tuned checkpoints: finding their files, refusing those that would be misread, and their answers."""
 
+# ruff: noqa: F811
 import json
 import shutil
-from fnmatch import fnmatch
-from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 import torch
 from conftest import SMOL
+from mock_hub import fake_hub  # noqa: F401
 from models import HYBRID, TINY
-from safetensors import safe_open
 from vocabularies import INST, save, single_bytes
 
 from bench.shapes import random_model, shape_config
@@ -77,45 +75,6 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture
 def base(checkpoints, tmp_path):
     return shutil.copytree(checkpoints["llama"], tmp_path / "base")
-
-
-@pytest.fixture
-def fake_hub(base, tmp_path, monkeypatch):
-    """`publish` adds a repo; `fetched` has the files that were downloaded."""
-    fetched = set()
-
-    def publish(name, files=(), like=None):
-        if like:
-            shutil.copytree(like, tmp_path / "hub" / name)
-        put(tmp_path / "hub" / name, dict(files))
-        return name
-
-    def tree(name, revision=None):
-        root = tmp_path / "hub" / name
-        return [SimpleNamespace(path=x.relative_to(root).as_posix()) for x in root.rglob("*") if x.is_file()]
-
-    def download(name, allow_patterns, ignore_patterns="", revision="c0ffee", tqdm_class=None):
-        snapshot = tmp_path / "cache" / name / revision
-        if not tree(name):
-            raise OSError("404")
-        for path in (file.path for file in tree(name)):
-            if any(fnmatch(path, x) for x in allow_patterns) and not fnmatch(path, ignore_patterns):
-                (snapshot / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(tmp_path / "hub" / name / path, snapshot / path)
-                fetched.add(f"{name}/{path}")
-        return str(snapshot)
-
-    def metadata(name, revision):
-        file = safe_open(tmp_path / "hub" / name / "model.safetensors", "pt")
-        views = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        tensors = {key: SimpleNamespace(shape=x.get_shape(), dtype=x.get_dtype()) for key, x in views.items()}
-        return SimpleNamespace(files_metadata={"model.safetensors": SimpleNamespace(tensors=tensors)})
-
-    monkeypatch.setattr(hub, "get_safetensors_metadata", metadata)
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "get_cached_repo_tree", tree)
-    publish("org/base", like=base)
-    return SimpleNamespace(publish=publish, fetched=fetched)
 
 
 def weights_among(fetched):
@@ -236,7 +195,7 @@ def test_a_model_that_cannot_fit_is_not_downloaded(fake_hub, base, monkeypatch, 
 @pytest.mark.parametrize("generic", [False, True])
 def test_with_no_headers_on_the_hub_the_refusal_follows_the_download(fake_hub, monkeypatch, generic):
     monkeypatch.setattr(fit, "free_bytes", lambda *_, **__: 1000)
-    monkeypatch.setattr(hub, "get_safetensors_metadata", Mock(side_effect=OSError("no ranges")))
+    fake_hub.ranges = False
     with pytest.raises(ModelError, match="What would fit"):
         Engine.load("org/base", generic=generic)
     assert weights_among(fake_hub.fetched)
