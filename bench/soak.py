@@ -37,7 +37,7 @@ TINY: dict[str, Any] = {
     "max_position_embeddings": 1024,
 }
 CLIENTS = 32
-FILE_LIMIT = 1024  # the server's
+FILE_LIMIT = 512  # the server's, which the idle and stalled connections must reach
 HELD = 1500  # idle and stalled connections, which the client's side never closes sooner
 TOLERANCE = 1e-4
 KEYS = "first: soak-key-1\nsoak-key-2\n"
@@ -187,9 +187,7 @@ def main() -> None:
             calibration.write_text(fit.model_dump_json())
             engine.load_calibration(calibration)
             checks.update(_check(engine, soak.answered.pop(fit.digest, [])))
-    print(
-        f"{checks['wrong']} of {checks['checked']:,} are wrong; crossed, {checks['control']:,} would be"
-    )
+    print(f"{checks['wrong']} of {checks['checked']:,} are wrong; crossed, {checks['control']:,} would be")
     failed = any(outcome.startswith("5") or outcome == "dropped" for outcome in soak.outcomes)
     sys.exit(bool(failed or checks["wrong"] or soak.answered))
 

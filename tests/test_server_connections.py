@@ -3,10 +3,11 @@
 import asyncio
 import socket
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from http.client import HTTPResponse
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection, HTTPResponse
 
 import httpx2
 import pytest
@@ -16,6 +17,8 @@ from bench.servers import started
 from engine.harness import Receipts, read_decisions
 from engine.schema import NoulAnswer, Response, Usage
 from engine.server import body, connections, limits
+from engine.server.app import create_app
+from engine.server.network import bind, http_server
 
 HEAD = b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n" % len(BODY)
 WHOLE = HEAD + b"\r\n" + BODY
@@ -126,16 +129,29 @@ def test_others_are_served_at_the_file_limit_and_the_log_stays_short(tmp_path, s
     assert len((tmp_path / "log").read_text().splitlines()) == 1
 
 
-def test_a_full_server_drops_no_request_and_lets_everyone_in(monkeypatch):
+def test_clients_that_never_pause_make_way_and_lose_no_request(monkeypatch):
     monkeypatch.setattr(connections, "connection_room", lambda: 2)
-    monkeypatch.setattr(connections, "_GRACE_SECONDS", 5)  # these clients share a busy process
-    with serving(Slow(0.05)) as client, ThreadPoolExecutor(5) as pool:
+    monkeypatch.setattr(connections, "_GRACE_SECONDS", PATIENCE)  # so that none counts as silent
+    done = threading.Event()
 
-        def ask(_):
-            with connect(client, HEAD + b"connection: close\r\n\r\n" + BODY) as connection:
-                return status_on(connection)
+    def keep_asking():
+        statuses = set()
+        with closing(HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
+            while not done.is_set():
+                connection.request("POST", ROUTE, BODY)
+                with connection.getresponse() as reply:
+                    statuses.add(reply.read() and reply.status)
+        return statuses
 
-        assert list(pool.map(ask, range(15))) == [200] * 15
+    with serving(engine := Slow(0.05)) as client, ThreadPoolExecutor(2) as pool:
+        asking = [pool.submit(keep_asking) for _ in range(2)]
+        try:
+            wait_until(lambda: len(engine.requests) > 10)
+            with connect(client, WHOLE) as newcomer:
+                assert status_on(newcomer) == 200
+        finally:
+            done.set()
+        assert [statuses.result() for statuses in asking] == [{200}] * 2
 
 
 @pytest.mark.parametrize(("engine", "error"), [(Wordy(), None), (Slow(PATIENCE), "ClientDisconnect")])
@@ -148,6 +164,23 @@ def test_stopping_has_a_deadline_and_leaves_receipts(monkeypatch, tmp_path, capl
     assert len(rest_of(connection)) < 2**25
     assert [decision.error for decision in read_decisions(tmp_path / "receipts")] == [error]
     assert "closing 1 connections" in caplog.text
+
+
+def test_a_connection_made_as_the_server_stops_is_not_waited_for(monkeypatch, caplog):
+    monkeypatch.setattr(limits, "SHUTDOWN_SECONDS", 1)
+    server, made = http_server(create_app(StandIn())), connections.Connection.__init__
+
+    def stop_meanwhile(*args, **options):
+        made(*args, **options)
+        server.should_exit = True
+        asyncio.get_running_loop().call_soon(server._accepting[0].cancel)  # as `shutdown` does first
+
+    monkeypatch.setattr(connections.Connection, "__init__", stop_meanwhile)
+    with bind("127.0.0.1", 0, loopback_only=True) as listener, ThreadPoolExecutor(1) as pool:
+        listener.listen()
+        with socket.create_connection(listener.getsockname()):
+            pool.submit(server.run, [listener]).result()
+    assert not caplog.records
 
 
 def test_an_offer_of_http2_as_javas_client_makes_it_is_declined_and_answered():

@@ -130,12 +130,17 @@ class Server(uvicorn.Server):
             try:
                 while len(self._open) >= self._room:
                     await self._make_room(f"all {self._room:,} connections are taken")
-                await loop.connect_accepted_socket(connection, client)
-            except OSError:
-                client.close()
             except asyncio.CancelledError:
                 client.close()
                 raise
+            connecting = asyncio.ensure_future(loop.connect_accepted_socket(connection, client))
+            try:
+                await asyncio.shield(connecting)
+            except OSError:
+                client.close()
+            finally:  # uvloop would never report the end of a connection that was cancelled half made
+                if not connecting.done():
+                    await asyncio.wait([connecting])
 
     async def _make_room(self, cause: str) -> None:
         if (now := time.monotonic()) >= self._next_warning:
