@@ -69,7 +69,7 @@ class Engine:
         self.device, self.dtype, self.kernels = facts.device, facts.dtype, facts.kernels
         self.vocab, self.context = facts.vocab, facts.context
         self._calibrated: CalibratedPrompts | None = None
-        self._sampled_revision = cache(partial(sampled_fingerprint, files.source))
+        self._sampled_revision: Callable[[], str] = cache(partial(sampled_fingerprint, files.source))
         self._files, self._worker, self._revision = files, worker, revision
         self._max_request_tokens = max_request_tokens
         weakref.finalize(self, worker.close)  # also runs at exit
