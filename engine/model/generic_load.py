@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 from transformers.quantizers import AutoHfQuantizer
+from transformers.utils import ADAPTER_CONFIG_NAME
 
 from engine.errors import ModelError
 from engine.model.checkpoint import refuse_tensors
@@ -82,15 +83,13 @@ def load_model(
                 empty = loader.from_config(config, trust_remote_code=trust_remote_code)
             loader, config = type(empty), empty.config
         model, report = loader.from_pretrained(
-            source.folder if tensors is None else None,
+            _without_adapter(source.folder, cleanup) if tensors is None else None,
             config=config,
             state_dict=None if tensors is None else dict(tensors),
             dtype=dtype,
             use_safetensors=True,
             use_kernels=False,  # they are code from the hub
             trust_remote_code=trust_remote_code,
-            # Finding an adapter beside the model, it would apply that too, and report on it alone.
-            adapter_kwargs={"subfolder": "(none)"},
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
             **options,
@@ -107,6 +106,18 @@ def load_model(
     if source.adapter:
         _apply_adapter(model, source.adapter, quantized=bool(quantized))
     return model.eval()
+
+
+def _without_adapter(folder: Path, cleanup: ExitStack) -> Path:
+    """The folder, or links to all but its adapter, which transformers would apply and report on alone."""
+    if not (folder / ADAPTER_CONFIG_NAME).exists():
+        return folder
+    links = Path(tempfile.mkdtemp(prefix="forkscore-"))
+    cleanup.callback(shutil.rmtree, links, ignore_errors=True)
+    for path in folder.absolute().iterdir():
+        if path.name != ADAPTER_CONFIG_NAME:
+            (links / path.name).symlink_to(path)
+    return links
 
 
 def _quantization_options(config: Any, form: str | None, dtype: torch.dtype) -> dict[str, Any]:
