@@ -140,7 +140,7 @@ def _counts(rows: int, weights: Weights) -> np.ndarray:
 def _mean(values: ArrayLike, weights: Weights) -> Value:
     column = np.asarray(values, float)
     counts = _counts(len(column), weights)
-    return _ratio(counts @ column, counts.sum(-1))
+    return _ratio(np.einsum("...i,i", counts, column), counts.sum(-1))
 
 
 def _ratio(top: ArrayLike, bottom: ArrayLike) -> Value:

@@ -99,7 +99,7 @@ def fit_temperature(labels: Labels, kept: Kept = "temperature") -> Scaling:
 
     def objective(log_temperature: float) -> float:
         predicted = Scaling(kept, np.exp(log_temperature)).predict(labels)
-        return -targets[real] @ predicted[real] + (log_temperature / _LOG_SPREAD) ** 2 / 2
+        return -_dot(targets[real], predicted[real]) + (log_temperature / _LOG_SPREAD) ** 2 / 2
 
     return Scaling(kept, float(np.exp(minimize_scalar(objective, bounds=_LOG_RANGE).x)))
 
@@ -126,13 +126,18 @@ def fit_bias(labels: Labels, spread: float) -> Scaling:
         predicted = _log_softmax(scaled + (1 + x[1]) * leaning + x[2:])
         residual = np.exp(predicted) - targets
         by_option = residual.sum(0)
-        gradient = np.concatenate([[-np.vdot(residual, scaled), by_option @ leaning], by_option])
-        return -np.vdot(targets, predicted) + precision @ x**2 / 2, gradient + precision * x
+        gradient = np.concatenate([[-_dot(residual, scaled), by_option @ leaning], by_option])
+        return -_dot(targets, predicted) + precision @ x**2 / 2, gradient + precision * x
 
     bounds = [_LOG_RANGE, *[(None, None)] * (len(precision) - 1)]
     x = minimize(objective, np.zeros(len(precision)), jac=True, method="L-BFGS-B", bounds=bounds).x
     temperature = float(np.exp(x[0]))
     return Scaling("bias", temperature, (1 + x[1] - 1 / temperature) * leaning + x[2:])
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Not through BLAS, whose threads cost more than they save here."""
+    return float(np.einsum("i,i", a.ravel(), b.ravel()))
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
