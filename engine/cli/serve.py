@@ -1,7 +1,7 @@
 """forkscore serve: answer requests over HTTP."""
 
 import sys
-import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -107,8 +107,8 @@ def serve(
             hangups.reloading({"keys and calibration": _refuse_on_ray}),
         ):
             print(f"Serving {load['model']} at {url_at(address, port)} on the head node", file=sys.stderr)
-            threading.Event().wait()  # for a signal
-        return
+            while True:  # until a signal; SIGHUP's handler would not run during a wait on a lock
+                time.sleep(1)
     with (
         bind(host, port, loopback_only=loopback_only) as listener,
         Engine.load(**load) as engine,
