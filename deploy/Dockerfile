@@ -1,24 +1,21 @@
 # The server as an image. Build it from the repository's root; docs/deploy.md says how to run it.
 #   docker build -f deploy/Dockerfile -t forkscore .
 #   docker build -f deploy/Dockerfile -t forkscore --build-arg DEVICE=cuda .
-ARG DEVICE=cpu
 ARG BASE=python:3.11-slim
-
-FROM ${BASE} AS cpu
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" torch
+FROM ${BASE}
+ARG DEVICE=cpu
+ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
 
 # PyPI's torch brings CUDA's libraries and Triton, which needs a C compiler at run time.
-FROM ${BASE} AS cuda
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev \
+RUN case "${DEVICE}" in \
+        cpu) compiler="" index="--index-url=${CPU_TORCH_INDEX}" ;; \
+        cuda) compiler="gcc libc6-dev" index="" ;; \
+        *) echo "DEVICE must be cpu or cuda" >&2; exit 1 ;; \
+    esac \
+    && apt-get update \
+    && apt-get install -y --no-install-recommends tini ${compiler} \
     && rm -rf /var/lib/apt/lists/* \
-    && pip install --no-cache-dir torch
-
-FROM ${DEVICE}
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends tini \
-    && rm -rf /var/lib/apt/lists/* \
+    && pip install --no-cache-dir ${index} torch \
     && useradd --uid 10001 --home-dir /cache forkscore \
     && install -d -o forkscore -g forkscore /cache /data
 COPY pyproject.toml README.md /src/
