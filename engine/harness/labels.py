@@ -81,7 +81,9 @@ def _form(answer: LoggedAnswer, wording: dict | None) -> _Form:
     """Without its wording, a score's levels are known only by their numbers."""
     levels = []
     if answer.type == "score" and wording:
-        levels = [level if isinstance(level, str) else json.dumps(level) for level in wording.get("criteria") or []]
+        levels = [
+            level if isinstance(level, str) else json.dumps(level) for level in wording.get("criteria") or []
+        ]
     elif answer.numbers:
         levels = [f"index:{at}" if own is None else str(own) for at, own in enumerate(answer.numbers)]
     return _Form(answer.type, tuple(answer.options), tuple(levels or answer.options))
