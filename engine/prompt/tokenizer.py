@@ -66,7 +66,8 @@ def _drop_word_cache(backend: Tokenizer) -> None:
     if fault and is_bpe:
         saved = json.loads(backend.to_str())["model"]
         options = {name: value for name, value in saved.items() if name != "type" and value is not None}
-        backend.model = BPE(**options | {"merges": list(map(tuple, saved["merges"])), "cache_capacity": 0})
+        options["merges"] = list(map(tuple, saved["merges"]))
+        backend.model = BPE(**options, cache_capacity=0)
 
 
 def _has_code(folder: Path) -> bool:

@@ -24,7 +24,7 @@ def sandbox() -> Environment:
 
     name, instead = "transformers' _compile_jinja_template", "decision templates run in Jinja's own sandbox"
     fault = try_private(name, _transformers_sandbox, instead=instead)
-    own = _jinja_sandbox() if fault else _transformers_sandbox()
+    own: Any = _jinja_sandbox() if fault else _transformers_sandbox()
     own.filters = own.filters | {"_checked": _checked, "_paced": _paced}
     own.intercepted_binops, own.concat = frozenset(["*", "**"]), _join
     own.binop_table = own.binop_table | {"*": _multiply, "**": _power}
