@@ -77,6 +77,47 @@ def test_ctrl_c_inside_torch_stops_the_load_with_status_130(folder):
     assert "Traceback" not in done.stderr
 
 
+def test_ctrl_c_during_close_drops_the_work_and_waits_for_the_thread(folder):
+    done = run(
+        """
+        import os, signal, sys, threading, time
+        from engine import Engine
+        from engine.model.decoder import Decoder
+
+        engine, forward = Engine.load(sys.argv[1], device="cpu"), Decoder.forward
+        inside, closing = threading.Event(), threading.Event()
+
+        def interrupted(*arguments):
+            inside.set()
+            closing.wait()
+            for _ in range(3):
+                time.sleep(0.3)
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.3)
+            print("left torch", flush=True)
+            return forward(*arguments)
+
+        def ask():
+            try:
+                engine.next_token_logits([[1, 2, 3]], [4])
+            except Exception as error:
+                print(error, flush=True)
+
+        Decoder.forward = interrupted
+        threading.Thread(target=ask).start()
+        inside.wait()
+        try:
+            closing.set()
+            engine.close()
+        except KeyboardInterrupt:
+            print("closed", flush=True)
+        """,
+        folder,
+    )
+    assert done.stdout.splitlines() == ["the engine was interrupted while it closed", "left torch", "closed"]
+    assert done.returncode == 0
+
+
 def test_one_line_says_what_was_loaded(folder, caplog):
     with caplog.at_level(logging.INFO, "engine"):
         Engine.load(folder, device="cpu", dtype="float32").close()

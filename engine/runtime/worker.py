@@ -3,11 +3,12 @@
 import ctypes
 import logging
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from queue import SimpleQueue
-from threading import RLock, Thread, current_thread
+from threading import Event, RLock, Thread, current_thread
 
 from engine.errors import BusyError, UnavailableError
 from engine.runtime.backend import Backend
@@ -18,6 +19,7 @@ from engine.runtime.native import release_helpers
 log = logging.getLogger("engine")
 
 _TOKENS_PER_PLACE = 4096  # a longer job takes several places in the queue
+_STOP_S = 10  # after Ctrl-C, for the operator under way to end
 _FORKED = (
     "the engine was loaded before this process forked, and its thread did not survive the fork. "
     "Load it in the child, or share one engine between threads"
@@ -31,11 +33,13 @@ class Worker:
         self._stopped: str | None = None  # why
         self._pid, self._loading = os.getpid(), True
         self.queued = 0  # places taken by unsettled jobs
+        self._unsettled: dict[object, Job] = {}  # by future
+        self._ended = Event()  # before Python 3.13, an interrupted `join` marks a live thread as ended
         self._max_queue = max_queue
         self._lock = RLock()  # the garbage collector may call `close` on a thread that holds it
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None closes
         self._starts, started = [start], Future[Backend]()
-        self._thread = Thread(target=self._work, args=(started,), name="forkscore", daemon=True)
+        self._thread = Thread(target=self._run, args=(started,), name="forkscore", daemon=True)
         self._thread.start()
         try:
             self.scheduler = started.result()
@@ -57,9 +61,10 @@ class Worker:
         """An empty queue takes any job; otherwise it must fit."""
         places = 1 + job.tokens // _TOKENS_PER_PLACE
 
-        def release(_: object) -> None:
+        def release(future: object) -> None:
             with self._lock:
                 self.queued -= places
+                self._unsettled.pop(future, None)
 
         if self._on_cpu:
             release_helpers()
@@ -68,27 +73,48 @@ class Worker:
             if self.queued and self.queued + places > self._max_queue:
                 raise BusyError("the engine's queue is full")
             self.queued += places
+            self._unsettled[job.future] = job
             job.future.add_done_callback(release)
             self._inbox.put(job)
 
     def close(self) -> None:
-        """Finish what is queued, then free the model."""
+        """Finish what is queued, then free the model. Ctrl-C meanwhile drops what is queued."""
         if self._pid != os.getpid():  # another thread may have held the lock at the fork
             return
         with self._lock:
             self._stopped = "the engine is closed"
             self._inbox.put(None)
         if current_thread() is not self._thread:
+            try:
+                self._ended.wait()
+            except KeyboardInterrupt:
+                self._drop_work()
+                raise
             self._thread.join()
         self.__dict__.pop("scheduler", None)
 
+    def _drop_work(self) -> None:
+        """Wait for the thread despite Ctrl-C: exiting while it is inside torch aborts the process."""
+        deadline = time.monotonic() + _STOP_S
+        while not self._ended.is_set() and time.monotonic() < deadline:
+            with suppress(KeyboardInterrupt):
+                for job in list(self._unsettled.values()):
+                    job.settle(UnavailableError("the engine was interrupted while it closed"))
+                self._ended.wait(deadline - time.monotonic())
+
     def _abandon(self) -> None:
-        """Interrupt the load and wait for the thread: exiting while it is inside torch aborts the process."""
+        """Interrupt the load, and wait for the thread."""
         with self._lock:
             if self._loading:
                 thread = ctypes.c_ulong(self._thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(KeyboardInterrupt))
         self.close()
+
+    def _run(self, started: Future[Backend]) -> None:
+        try:
+            self._work(started)
+        finally:
+            self._ended.set()
 
     def _work(self, started: Future[Backend]) -> None:
         with ExitStack() as stack:
