@@ -46,12 +46,13 @@ class Repo:
         unlisted = None
         with _explained(role, f"{name} at {revision}" if revision else name):
             found = hub_client.cached(name, revision)
-            found = found or hub_client.look_up(name, revision, hub_client.DEADLINE_S)
+            found = found or hub_client.look_up(name, revision)
         if found.listed is None:  # transformers and PEFT fetch single files, and keep no listing
-            has_weights = any(found.folder.glob("*.safetensors"))
-            seconds = hub_client.BRIEF_DEADLINE_S if has_weights else hub_client.DEADLINE_S
             try:
-                found = hub_client.look_up(name, found.commit, seconds)
+                if any(found.folder.glob("*.safetensors")):
+                    found = hub_client.list_cached(name, found)
+                else:
+                    found = hub_client.look_up(name, found.commit)
             except Exception as error:
                 unlisted = hub_client.reason(error)
         return cls(name, role, found.folder, found.listed or frozenset(), found.commit, unlisted)
@@ -78,6 +79,7 @@ class Repo:
         if self.unlisted and self.commit:
             for path in paths:
                 if not (self.has(path) or hub_client.recorded_absent(self.name, self.commit, path)):
+                    hub_client.note_silence(self.folder, silent=False)  # the next load must wait for the hub
                     raise ModelError(
                         f"cannot get the {self.role} {self.name} ({path} is not cached): {self.unlisted}."
                     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
@@ -26,7 +27,8 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import TensorInfo, tqdm
 
-from engine.errors import SettingError
+from engine.errors import EngineError, SettingError
+from engine.usercache import user_cache
 
 DEADLINE_S = 15.0  # for a reply that a load cannot do without
 BRIEF_DEADLINE_S = 3.0  # for the listing of a commit whose files are cached
@@ -58,34 +60,71 @@ def cached(name: str, revision: str | None) -> Snapshot | None:
     return None
 
 
-def look_up(name: str, revision: str | None, seconds: float) -> Snapshot:
+def look_up(name: str, revision: str | None) -> Snapshot:
     """Ask the hub for a revision's commit and listing, which the cache then keeps. No file is downloaded."""
+    return _within(DEADLINE_S, lambda: _ask_for_listing(name, revision))
+
+
+def list_cached(name: str, snapshot: Snapshot) -> Snapshot:
+    """`look_up` for a commit that may load without its listing, and so waits only once for a silent hub.
+
+    Later loads ask in the background, and the reply serves the load after them.
+    """
 
     def ask() -> Snapshot:
-        # This call raises the cause of a failure, where the next would fall back on the cache in silence.
-        info = HfApi().model_info(name, revision=revision, timeout=seconds)
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=_Bar))
-        listed = _cached_listing(name, folder.name)
-        if listed is None and info.siblings and info.sha == folder.name:  # the cache is read-only
-            listed = frozenset(file.rfilename for file in info.siblings)
-        if listed is None:
-            raise OSError("the hub did not list its files")
-        return Snapshot(folder, listed)
+        found = _ask_for_listing(name, snapshot.commit)
+        note_silence(snapshot.folder, silent=False)
+        return found
 
+    with suppress(OSError, RuntimeError):  # RuntimeError: the user has no home
+        if _silence_note(snapshot.folder).exists():
+            _in_background(ask)
+            raise EngineError("the hub was silent at an earlier load, so this one did not wait for it")
+    try:
+        return _within(BRIEF_DEADLINE_S, ask)
+    except TimeoutError:
+        note_silence(snapshot.folder, silent=True)
+        raise
+
+
+def note_silence(folder: Path, *, silent: bool) -> None:
+    """Set whether `list_cached` goes on without waiting, for the snapshot in that folder."""
+    with suppress(OSError, RuntimeError):  # with nowhere to write, each load waits
+        note = _silence_note(folder)
+        if silent:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+        else:
+            note.unlink()
+
+
+def _silence_note(folder: Path) -> Path:
+    return user_cache() / "unlisted" / sha256(bytes(folder)).hexdigest()
+
+
+def _ask_for_listing(name: str, revision: str | None) -> Snapshot:
     def keep(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("No files matched")
 
+    # This call raises the cause of a failure, where the next would fall back on the cache in silence.
+    info = HfApi().model_info(name, revision=revision, timeout=DEADLINE_S)
     hub_log = logging.getLogger(snapshot_download.__module__)
     hub_log.addFilter(keep)
     try:
-        return _within(seconds, ask)
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=_Bar))
     finally:
         hub_log.removeFilter(keep)
+    listed = _cached_listing(name, folder.name)
+    if listed is None and info.siblings and info.sha == folder.name:  # the cache is read-only
+        listed = frozenset(file.rfilename for file in info.siblings)
+    if listed is None:
+        raise OSError("the hub did not list its files")
+    return Snapshot(folder, listed)
 
 
 def commit_of(name: str, revision: str | None) -> str:
     """The commit that a load on this machine would take."""
-    return (cached(name, revision) or look_up(name, revision, DEADLINE_S)).commit
+    return (cached(name, revision) or look_up(name, revision)).commit
 
 
 def recorded_absent(name: str, commit: str, path: str) -> bool:
@@ -118,6 +157,10 @@ def download(name: str, commit: str, paths: Sequence[str]) -> None:
 
 def _within(seconds: float, call: Callable[[], _T]) -> _T:
     """Some of the hub client's requests have no timeout, and none covers a name lookup."""
+    return _in_background(call).result(seconds)
+
+
+def _in_background(call: Callable[[], _T]) -> Future[_T]:
     outcome = Future[_T]()
 
     def run() -> None:
@@ -127,7 +170,7 @@ def _within(seconds: float, call: Callable[[], _T]) -> _T:
             outcome.set_exception(error)
 
     Thread(target=run, name="hub", daemon=True).start()
-    return outcome.result(seconds)
+    return outcome
 
 
 def reason(error: BaseException) -> str:
