@@ -200,9 +200,8 @@ class Engine:
 
     def _summary(self) -> str:
         commit = self._files.source.commit
-        model = f"{self.name}@{commit[:12]}" if commit else self.name
-        path = "generic path" if self.kernels == "generic" else f"tree pass with {self.kernels} kernels"
-        return f"{model} on {self.device} in {self._precision}: {path}"
+        model = f"{self.name}@{commit}" if commit else self.name  # whole, as `revision` needs it offline
+        return f"{model} on {self.device} in {self._precision}: {self.facts.path}"
 
     @property
     def unavailable(self) -> str | None:

@@ -204,6 +204,22 @@ def test_mock_t4_compiles_nothing_for_bf16(mock_t4, monkeypatch, caplog):
         assert "float16 is faster" in engine.facts.fallback and "planted" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("name", "planted", "said"),
+    [
+        ("Graphs", MockGraphs, "triton kernels in CUDA graphs ("),
+        ("Recorder", raises, "triton kernels, without CUDA graphs; fallback: the CUDA graphs failed"),
+        ("_triton_kernels", raises, "cpu kernels; fallback: the Triton kernels failed"),
+        ("_triton_kernels", partial(mock_triton, attend=PLAIN.attend), "(torch for attend), without CUDA"),
+    ],
+)
+def test_the_last_line_of_a_load_names_the_path(mock_cuda, monkeypatch, caplog, name, planted, said):
+    monkeypatch.setattr(cuda, name, planted)
+    with caplog.at_level(logging.INFO, "engine"):
+        mock_cuda().close()
+    assert caplog.messages[-1].startswith("Loaded") and said in caplog.messages[-1]
+
+
 def test_a_pass_beyond_the_graphs_limits_runs_without_them(tmp_path):
     decoder = decoder_for(tiny("hybrid"), tmp_path)
     graphs = Graphs(decoder, Limits(rows=32, past=50, slots=3), lambda forward: forward)

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 from huggingface_hub import close_session, constants, hf_hub_download, snapshot_download
@@ -41,7 +42,7 @@ def go_silent(hub, monkeypatch):
     def start():
         hub.fault = "silent"
         hub.requests.clear()
-        monkeypatch.setattr(hub_client, "DEADLINE_S", 0.3)
+        monkeypatch.setattr(hub_client, "DEADLINE_S", 0.6)
         monkeypatch.setattr(hub_client, "BRIEF_DEADLINE_S", 0.3)
 
     return start
@@ -99,6 +100,7 @@ def test_a_command_answers_from_the_cache_behind_a_dead_socks_proxy(hub, closed_
     ]
     done = subprocess.run([sys.executable, "-m", "engine", "ask", *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert f"Loaded org/base@{commit} on" in done.stderr
     assert "noul" in json.loads(done.stdout)["answers"]["q"]
     assert hub.requests == []
 
@@ -167,6 +169,38 @@ def test_transformers_cache_is_listed_once_at_its_own_commit(hub, base, go_silen
     go_silent()
     assert ModelFiles.find("org/tuned").recipe
     assert hub.requests == []
+
+
+def finish_lookups():
+    for thread in threading.enumerate():
+        if thread.name == "hub":
+            thread.join(10)
+
+
+def test_a_silent_hub_is_waited_for_once_and_heard_when_it_returns(hub, base, go_silent, monkeypatch, caplog):
+    fill_as_transformers(hub.publish("org/tuned", TUNED, like=base))
+    hub.forget_listings()
+    go_silent()
+    ModelFiles.find("org/tuned")
+    assert "did not reply" in caplog.messages[-1]
+    ModelFiles.find("org/tuned")
+    assert "did not wait" in caplog.messages[-1]
+    finish_lookups()
+    hub.fault = None
+    monkeypatch.setattr(hub_client, "DEADLINE_S", 15)
+    ModelFiles.find("org/tuned")
+    finish_lookups()
+    assert ModelFiles.find("org/tuned").recipe
+
+
+def test_a_load_that_lacked_a_file_waits_for_the_hub_again(hub, monkeypatch):
+    fetch_singly(hub, "org/base", but=["tokenizer.json"])
+    with monkeypatch.context() as brief, pytest.raises(ModelError, match="did not reply"):
+        hub.fault = "silent"
+        brief.setattr(hub_client, "BRIEF_DEADLINE_S", 0.3)
+        ModelFiles.find("org/base")
+    hub.fault = None
+    assert ModelFiles.find("org/base").has_tokenizer
 
 
 UNLISTED = [case for case in PARTIAL if case[1] not in ("special_tokens_map.json", "adapter_config.json")]

@@ -22,6 +22,18 @@ class Facts:
     quantized: str | None = None  # the form of the weights, whether asked for or found in the checkpoint
     fallback: str | None = None  # why a part of the fast path that was asked for is not in use
     portable: tuple[str, ...] = ()  # the operators that run in their plain torch form
+    graphs: bool = False  # whether CUDA graphs were captured
+
+    @property
+    def path(self) -> str:
+        """In words, with any fallback."""
+        path = "generic path" if self.kernels == "generic" else f"tree pass with {self.kernels} kernels"
+        if self.graphs:
+            path += " in CUDA graphs"
+        elif self.kernels == "triton":
+            in_torch = f" (torch for {', '.join(self.portable)})" if self.portable else ""
+            path += f"{in_torch}, without CUDA graphs"
+        return f"{path}; fallback: {' '.join(self.fallback.split())}" if self.fallback else path
 
 
 @dataclass

@@ -46,9 +46,9 @@ def start_generic(source: Source, settings: Settings, tensors: Mapping[str, Tens
         raise ModelError(f"cannot load {source.name}: {str(error).strip()[:600]}") from error
     if fault:
         log.warning("%s reads the whole state again for each question: %s.", source.name, fault)
-    facts = Facts(
-        model.device, dtype, "generic", vocab, context(config), loaded.get_memory_footprint(), quantized
-    )
+    fallback = "the state is read again for each question" if fault else None
+    size = loaded.get_memory_footprint()
+    facts = Facts(model.device, dtype, "generic", vocab, context(config), size, quantized, fallback)
     return GenericScheduler(model, facts, settings.token_budget, 0 if fault else steady_length(config))
 
 

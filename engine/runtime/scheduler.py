@@ -38,6 +38,7 @@ class Scheduler:
             d.weights.form,
             runner.fallback,
             d.kernels.portable,
+            runner.graphs is not None,
         )
         self.cache = PrefixCache(cache_bytes)
         self.totals = Totals()
