@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.shapes import shape_config
-from engine import ModelError
+from engine import ModelError, UnavailableError
 from engine.model import cgroup, fit
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
@@ -76,6 +76,16 @@ def test_auto_is_the_fastest_dtype_that_a_card_has(card, name, major, minor, dty
     card(name, major, minor)
     settings = Settings.resolve("auto", "auto")
     assert (settings.device, settings.dtype) == (GPU, dtype)
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_a_forked_child_is_not_told_to_update_its_driver(card, device, monkeypatch):
+    init = torch.cuda.init
+    card("RTX 3080", 8, 6)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    with pytest.raises(UnavailableError, match=r"forked.*spawn"):
+        Settings.resolve(device, "auto")
 
 
 def test_the_default_model_fits_a_t4_and_the_advice_is_a_dtype_that_it_has(card):

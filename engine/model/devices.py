@@ -6,7 +6,7 @@ import shutil
 
 import torch
 
-from engine.errors import ModelError
+from engine.errors import ModelError, UnavailableError
 
 log = logging.getLogger("engine")
 
@@ -65,6 +65,11 @@ def _cuda(index: int | None) -> torch.device:
     try:
         torch.cuda.init()
     except RuntimeError as error:
+        if "forked subprocess" in str(error):  # the card is sound, so `auto` must not pass over it
+            raise UnavailableError(
+                "CUDA cannot be used in a process that was forked from one that had used it. Start the child "
+                'with multiprocessing.get_context("spawn"), or share one engine between threads'
+            ) from error
         raise ModelError(
             f"{build} needs an NVIDIA driver for CUDA {torch.version.cuda}, and says: {_gist(error)}. "
             f"Update the driver, or install a build for its CUDA from {_BUILDS}"
