@@ -22,7 +22,7 @@ def within_groups(monkeypatch, tmp_path, *groups):
         folder.mkdir()
         for name, text in files.items():
             (folder / name).write_text(f"{text}\n")
-    monkeypatch.setattr(cgroup, "groups", {"cpu": folders}.get)
+    monkeypatch.setattr(cgroup, "groups", lambda controller: folders)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +102,20 @@ def test_spare_threads_last_as_long_as_the_contention(monkeypatch):
     assert next(readings) == first + 1  # an idle engine takes no readings
     watch.close()
     assert native.has_openmp()
+
+
+@pytest.mark.parametrize(("limit", "teams"), [("max", [192]), (4096, [192]), (100, [])])
+def test_spare_threads_keep_within_a_task_limit(monkeypatch, tmp_path, limit, teams):
+    within_groups(monkeypatch, tmp_path, {"pids.max": limit, "pids.current": 20})
+    started, readings = [], []
+    monkeypatch.setattr(cores, "_WINDOW", 0.005)
+    monkeypatch.setattr(CpuUse, "is_contended", lambda *_: not readings.append(None))
+    monkeypatch.setattr(os, "cpu_count", lambda: 192)
+    monkeypatch.setattr(native, "start_helpers", started.append)
+    watch = ContentionWatch(threads=2)
+    eventually(lambda: len(readings) > 1)
+    watch.close()
+    assert started == teams
 
 
 SPINNING = """

@@ -43,6 +43,12 @@ def keep_within_quota() -> int:
     return torch.get_num_threads()
 
 
+def _may_start(threads: int) -> bool:
+    """Whether a container's task limit leaves ample room. OpenMP exits if a thread cannot start."""
+    counts = (cgroup.numbers(group, "pids.max", "pids.current") for group in cgroup.groups("pids"))
+    return all(2 * threads <= limit - running for limit, running in filter(None, counts))
+
+
 @dataclass(frozen=True)
 class CpuUse:
     """A reading of the CPU time that other processes have used on the cores where this one may run."""
@@ -89,7 +95,9 @@ class ContentionWatch:
             contended = now.is_contended(before, self._threads)
             if contended and not sleeping:
                 # With the computing team, that is one thread more than the machine has cores.
-                native.start_helpers(max((os.cpu_count() or 0) - self._threads, 0) + 2)
+                team = max((os.cpu_count() or 0) - self._threads, 0) + 2
+                if _may_start(team):
+                    native.start_helpers(team)
             elif sleeping and not contended:
                 native.release_helpers()
             before, sleeping = now, contended
