@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import weakref
 from collections import defaultdict
 from dataclasses import astuple
 from statistics import fmean
@@ -12,7 +13,7 @@ import pytest
 
 from bench import rows as benchmark
 from engine.cli.findings import _named
-from engine.evaluation import intervals, metrics
+from engine.evaluation import intervals, labelled, metrics, wordings
 from engine.evaluation.cases import Scored, read_cases, rows_of
 from engine.evaluation.flips import run_with_flips
 from engine.harness.null import NullDecider
@@ -56,7 +57,8 @@ def over_options(measure, rows):
 
 @pytest.mark.parametrize(("metric", "plain"), [(metrics.f1, plain_f1), (metrics.auroc, plain_auroc)])
 @pytest.mark.parametrize("seed", range(20))
-def test_all_options_at_once_match_one_at_a_time(metric, plain, seed):
+def test_all_options_at_once_match_one_at_a_time(metric, plain, seed, monkeypatch):
+    monkeypatch.setattr(labelled, "KEYS_AT_ONCE", 50)
     rows = ragged(seed, 4 + 5 * seed)
     weights = np.random.default_rng(seed).integers(3, size=(3, len(rows)))
     copies = [[row for row, n in zip(rows, each, strict=True) for _ in range(n)] for each in weights]
@@ -116,6 +118,25 @@ def test_rows_share_a_question_only_if_the_model_would_read_the_same(tmp_path):
     rows = rows_of(run_with_flips(NullDecider(), cases, resume=False)[0])
     assert [row.gold for row in rows] == [0, 1, 0, 0]
     assert [row.options is rows[0].options for row in rows] == [True, False, True, True]
+
+
+def test_reordered_choices_are_not_all_held_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(wordings, "REMEMBERED", 5)
+    asked = benchmark.questions_of("wide", 0)
+    lines = [json.dumps({"state": str(at), "questions": asked, "gold": {"topic": at}}) for at in range(50)]
+    (tmp_path / "cases.jsonl").write_text("\n".join(lines))
+    seen, alive = [], []
+
+    class Watching(NullDecider):
+        def system_one(self, state, questions):
+            seen.append(weakref.ref(questions["topic"]))
+            alive.append(len({id(each()) for each in seen if each()}))
+            return super().system_one(state, questions)
+
+    answers, flips = run_with_flips(Watching(), read_cases(tmp_path / "cases.jsonl"), resume=False)
+    assert len(seen) == 100 and max(alive) < 10
+    assert [row.gold for row in rows_of(answers)] == list(range(50))
+    assert flips == [{"topic": True}] * 50
 
 
 def test_fits_of_one_question_are_numbered_past_names_that_are_taken():

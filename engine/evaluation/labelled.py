@@ -11,6 +11,8 @@ from scipy.sparse import csc_array
 
 from engine.evaluation.cases import Scored
 
+KEYS_AT_ONCE = 100_000
+
 
 def labelled(rows: Iterable[Scored]) -> list[Scored]:
     return [row for row in rows if row.gold is not None]
@@ -92,7 +94,7 @@ class Labelled(tuple[Scored, ...]):
 
     def probabilities(self) -> np.ndarray:
         """Those of every row, end to end. The array is the caller's to change."""
-        return np.fromiter(chain.from_iterable(row.probabilities for row in self), float)
+        return np.fromiter(chain.from_iterable(row.probabilities for row in self), float, self.sizes.sum())
 
     @cached_property
     def options(self) -> "Options":
@@ -155,9 +157,8 @@ class Options:
         An option's marks are its distinct probabilities in the rows where it is right, then infinity. Each
         other row lies just under one mark, or level with it. A key is complex, to sort by option first.
         """
-        keys = option + 1j * rows.probabilities()
         positives = np.flatnonzero(gold >= 0)
-        own, ends = keys[(rows.starts + rows.gold)[positives]], np.arange(count) + complex(0, np.inf)
+        own, ends = (gold + 1j * rows.gold_probability)[positives], np.arange(count) + complex(0, np.inf)
         marks = np.unique(np.concatenate([own, ends]))
         self._ends = marks.searchsorted(ends)
         self._positives = Totals(marks.searchsorted(own), len(marks), positives, len(rows))
@@ -165,9 +166,7 @@ class Options:
 
         others = option >= 0
         others[rows.starts + rows.gold] = False
-        keys = keys[others]
-        places = marks.searchsorted(keys).astype(np.int32)
-        places[marks[places] == keys] += len(marks)
+        places = _places(marks, option[others], rows.probabilities()[others])
         members = np.arange(len(rows), dtype=np.int32).repeat(rows.sizes)[others]
         self._negatives = Totals(places, 2 * len(marks), members, len(rows))
 
@@ -182,6 +181,16 @@ class Options:
         earlier, positives = passed[..., self._ends] - negatives, self.right(counts)
         beaten = self._by_option(self._positives(counts) * (passed - level / 2))
         return beaten - positives * earlier, positives * negatives
+
+
+def _places(marks: np.ndarray, options: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """The mark that each lies just under. For one that is level with its mark, that plus `len(marks)`."""
+    places = np.empty(len(options), np.int32)
+    for start in range(0, len(places), KEYS_AT_ONCE):
+        block = slice(start, start + KEYS_AT_ONCE)
+        found = marks.searchsorted(keys := options[block] + 1j * probabilities[block])
+        places[block] = found + len(marks) * (marks[found] == keys)
+    return places
 
 
 def _is_commonest(values: Sequence[Hashable]) -> list[bool]:

@@ -73,16 +73,19 @@ def answer_cases(
 
 def requests_of(cases: Sequence[Case]) -> list[Request]:
     """Raises SettingError if a case lacks its state."""
-    if lacking := [case.line for case in cases if case.request is None]:
-        raise SettingError(f"the receipt on line {lacking[0]} holds no state, so it cannot be asked again")
-    return [case.request for case in cases if case.request is not None]
+    return list(map(_request_of, cases))
+
+
+def _request_of(case: Case) -> Request:
+    if case.request is None:
+        raise SettingError(f"the receipt on line {case.line} holds no state, so it cannot be asked again")
+    return case.request
 
 
 class _Run:
     def __init__(self, decider: "Decider", cases: Sequence[Case]) -> None:
-        self.decider, self.cases, self.requests = decider, cases, requests_of(cases)
-        self._wordings = Wordings()
-        self.keys = list(map(self._key, self.requests))
+        self.decider, self.cases, self._wordings = decider, cases, Wordings()
+        self.keys = [self._key(_request_of(case)) for case in cases]
 
     def answer(self, left: list[int]) -> Iterator[tuple[int, Entry]]:
         many = getattr(self.decider, "system_one_many", None)
@@ -91,14 +94,14 @@ class _Run:
             if at in timed:
                 yield at, self.alone(at)
         if many and (rest := [at for at in left if at not in timed]):
-            replies = iter(many(self.requests[at] for at in rest))
+            replies = iter(many(_request_of(self.cases[at]) for at in rest))
             for at in rest:
                 with _blaming(self.cases[at]):
                     entry = self._entry(at, next(replies), None)
                 yield at, entry
 
     def alone(self, at: int) -> Entry:
-        request = self.requests[at]
+        request = _request_of(self.cases[at])
         with _blaming(self.cases[at]):
             start = perf_counter()
             reply = self.decider.system_one(request.state, request.questions)

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from engine.schema import Question, Request, option_keys, wording_hash
 
 _ModelT = TypeVar("_ModelT", bound=BaseModel)
+REMEMBERED = 1000  # questions
 
 
 class Wording(NamedTuple):
@@ -27,8 +28,11 @@ class Wordings:
         self._fields: dict[frozenset[str], set[str]] = {}
 
     def of(self, question: Question) -> Wording:
-        """Worked out once for each question object, which it keeps alive."""
+        """Remembered for the latest question objects, which it keeps alive."""
         if (known := self._by_identity.get(id(question))) is None:
+            if len(self._by_identity) >= REMEMBERED:
+                self._by_identity.clear()
+                self._options.clear()
             known = Wording(question, sys.intern(wording_hash(question)), self.options(option_keys(question)))
             self._by_identity[id(question)] = known
         return known
