@@ -43,8 +43,8 @@ def folder(tmp_path, monkeypatch):
     Receipts("receipts.jsonl", keep_state=True).write(STATE, QUESTIONS, None, decider="null", seconds=0)
 
 
-def failure(command):
-    result = CliRunner().invoke(app, command.split())
+def failure(command, piped=None):
+    result = CliRunner().invoke(app, command.split(), piped)
     assert result.exit_code == 1
     return f"{result.exception} {result.output}"
 
@@ -56,6 +56,8 @@ def test_every_command_names_a_workbook_or_a_compressed_file(form, name):
     for command in ("eval", "calibrate", "replay", "batch --out out.jsonl"):
         assert form in failure(f"{command} {name} --questions questions.json --model null")
         assert form in failure(f"{command} cases.jsonl --questions {name} --model null")
+    assert form in failure(f"ask {name} --model null")
+    assert form in failure("ask --model null", FORMS[form])
     assert form in failure(f"label {name}")
     assert form in failure(f"label receipts.jsonl --from {name}")
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from engine.cli.flags import request_from_flags
+from engine.datafiles.text import read_whole, refuse_binary
 from engine.decode import decode_request
 from engine.errors import RequestError
 from engine.schema import Request
@@ -20,7 +21,8 @@ def read_request(
             raise RequestError("--state and at least one --noul, --choice or --score go together")
         return request_from_flags(state, nouls, choices, scores)
     if file is not None and str(file) != "-":
-        return decode_request(file.read_bytes())
+        return decode_request(read_whole(file))
     if file is None and sys.stdin.isatty():
         raise RequestError("nothing to ask: give a request file, pipe one in, or use --state; see --help")
-    return decode_request(sys.stdin.buffer.read())
+    refuse_binary("standard input", data := sys.stdin.buffer.read())
+    return decode_request(data)
