@@ -11,6 +11,11 @@ def process() -> None:
     """`ask` lives for a moment, a third of which would go to collecting garbage and unloading modules."""
     if is_brief := sys.argv[1:2] == ["ask"]:
         gc.set_threshold(100_000)
+    if sys.argv[1:2] == ["serve"] and sys.platform != "win32":
+        import signal
+
+        # A reload must not end a server that is starting. `serve` reads its files only once it catches this.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         main()
     except SystemExit as end:

@@ -29,6 +29,17 @@ def load(*args, real=Engine.load, **options):
 Engine.load = load
 engine.cli.main()
 """
+HUNG_UP_ON_AT_ONCE = """
+import os, signal, sys, engine.__main__
+
+def hang_up(event, arguments):
+    if event == "import" and arguments[0] == "typer":
+        os.kill(os.getpid(), signal.SIGHUP)
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+sys.addaudithook(hang_up)
+engine.__main__.process()
+"""
 
 
 @pytest.fixture
@@ -74,6 +85,22 @@ def test_a_file_that_never_ends_with_a_newline_reloads(keys):
     for text in ("long-1\nlong", "long-1\nlong", "other"):
         keys.write_text(text)
         assert sources.read() == tuple(text.split())
+
+
+@pytest.mark.parametrize("ending", ["", "\r\n# two has left", "\r\n  "])
+def test_revoking_the_last_key_needs_no_last_newline(keys, ending):
+    keys.write_bytes(b"\xef\xbb\xbf# Team\r\nuser:pass\r\none: secret-1\r\ntwo: secret-2\r\n")
+    sources = KeySources(keys)
+    access = Access(sources.read())
+    keys.write_bytes(keys.read_bytes().replace(b"\r\ntwo: secret-2\r\n", ending.encode()))
+    sources.read(access)
+    assert access.keys == ("user:pass", "one: secret-1")
+
+
+def test_sighup_before_the_command_line_is_read_does_not_end_the_server():
+    command = [sys.executable, "-c", HUNG_UP_ON_AT_ONCE, "serve", "--keep-state"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode > 0 and "needs --receipts" in ended.stderr
 
 
 def test_a_keyed_server_cannot_become_open():

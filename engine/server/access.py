@@ -136,11 +136,11 @@ class KeySources:
 
     def _is_cut_short(self, text: str) -> bool:
         """The start of a key would be a weak key. Some tools never write a last newline, so compare."""
-        if text.endswith("\n"):
+        before = [line.strip() for line in self._text.splitlines()]
+        last = text.rpartition("\n")[2].strip()
+        if not last or last.startswith("#") or last in before:  # as when the last key has been revoked
             return False
-        last = text.splitlines()[-1]
-        shortened = any(line != last and line.startswith(last) for line in self._text.splitlines())
-        return self._text.endswith("\n") or (shortened and text != self._text)
+        return self._text.endswith("\n") or any(line.startswith(last) for line in before)
 
 
 def read_keys(file: Path | None) -> tuple[str, ...]:
