@@ -198,3 +198,12 @@ def test_a_connection_can_be_used_again_after_a_pause(impatient):
         time.sleep(5.5)  # uvicorn's own limit is 5 s
         connection.sendall(WHOLE)
         assert status_on(connection) == 200
+
+
+def test_a_connection_can_be_used_again_after_a_refusal_that_came_before_the_body(impatient):
+    with serving(StandIn()) as client, connect(client, HEAD + b"content-encoding: br\r\n\r\n") as connection:
+        assert status_on(connection) == 415
+        connection.sendall(BODY)
+        time.sleep(2)
+        connection.sendall(WHOLE)
+        assert status_on(connection) == 200

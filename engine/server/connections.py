@@ -49,8 +49,11 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         # Headers get one period in all, so that a trickle of them cannot keep a connection.
         progressed, self._between_requests = self._between_requests, False
+        state = self.conn.our_state
         super().data_received(data)
-        if progressed or self._has_request:
+        if not self._has_request and self.conn.our_state is not state:
+            self.on_response_complete()  # a body ended after its refusal, so the idle time starts now
+        elif progressed or self._has_request:
             self._restart_clock()
 
     def on_response_complete(self) -> None:
