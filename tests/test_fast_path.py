@@ -70,7 +70,7 @@ def without(**operators):
         ("engine_kernels.cpu._onednn_supports", lambda dtype: False, "no matmul ran on weights reordered"),
         ("engine.runtime.startup.cpu_kernels", lambda *_, **__: PLAIN, "the portable kernels, not the cpu"),
         ("engine.runtime.startup.cpu_kernels", without(attend=PLAIN.attend), "in plain torch: attend"),
-        ("engine_kernels.cpu._reorder", raises, "no matmul ran on weights reordered"),
+        ("engine_kernels.cpu._reorder", raises, "planted"),
     ],
 )
 def test_check_device_fails_on_a_slower_path(check_device, monkeypatch, target, fault, said):

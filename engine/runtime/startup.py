@@ -24,7 +24,7 @@ from engine.runtime.scheduler import Scheduler
 from engine.runtime.selfcheck import check_against_cpu
 from engine.runtime.settings import Settings
 from engine_kernels import Kernels
-from engine_kernels.cpu import cpu_kernels
+from engine_kernels.cpu import cpu_fallback, cpu_kernels
 from engine_kernels.rotated import with_rotated
 
 log = logging.getLogger("engine")
@@ -112,6 +112,8 @@ def _load(
         checkpoint = Checkpoint.of(tensors)
     int8 = settings.quantize == "int8"
     kernels = cpu_kernels(dtype, prepack=prepack, int8=int8) if on_cpu else Kernels()
+    if on_cpu:
+        fallback = fallback or cpu_fallback(dtype, prepack=prepack, int8=int8)
     if settings.quantize in EIGHT_BIT and not (on_cpu and int8):
         kernels = with_rotated(kernels, dtype)
     loader = Loader(checkpoint, config, device, dtype, kernels, settings.quantize, adapter)
