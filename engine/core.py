@@ -313,7 +313,7 @@ class Engine:
         self.close()
 
     def _prepare(self, value: Request | Mapping[str, Any], scope: str) -> _Call:
-        self._worker.require_available()  # first, as a forked child may find the tokenizer's locks held
+        self._worker.refuse_after_fork()
         _require_text(scope)
         request = parse_request(value)
         calibrated = self._calibrated
@@ -329,7 +329,7 @@ class Engine:
         return _Call(request, job, columns, prompt.readings, prompt.corrections, calibration)
 
     def _prepare_tokens(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], scope: str) -> Job:
-        self._worker.require_available()
+        self._worker.refuse_after_fork()
         _require_text(scope)
         lists = [prompt if isinstance(prompt, list) else list(map(index, prompt)) for prompt in prompts]
         if not all(lists):

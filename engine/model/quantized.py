@@ -12,6 +12,7 @@ from torch import Tensor
 from engine.errors import ModelError
 from engine.model.checkpoint import Checkpoint
 from engine_kernels.compact import Compact, Part, expand, join
+from engine_kernels.private import try_private
 
 NF4_BLOCK = 64
 # The code of the MLPs' down projections. The others are int8 in both forms: fp8 would double the drift.
@@ -34,6 +35,8 @@ def bitsandbytes() -> ModuleType:
         sys.modules.update({"kernels": hub_kernels} if hub_kernels else {})
         log.disabled = False
     if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):  # this one waits for its first use
+        name, risk = "bitsandbytes' _kernel_load_failed", "it may fetch a kernel from the hub"
+        try_private(name, lambda: mps._kernel_load_failed, instead=risk)
         vars(mps)["_kernel_load_failed"] = True
     return bitsandbytes
 

@@ -53,9 +53,10 @@ class Worker:
         """Why it takes no more work, or None while it does."""
         return self._stopped if self._pid == os.getpid() else _FORKED
 
-    def require_available(self) -> None:
-        if reason := self.unavailable:
-            raise UnavailableError(reason)
+    def refuse_after_fork(self) -> None:
+        """Call this before taking any lock, which another thread may have held at the fork."""
+        if self._pid != os.getpid():
+            raise UnavailableError(_FORKED)
 
     def submit(self, job: Job) -> None:
         """An empty queue takes any job; otherwise it must fit."""
@@ -69,7 +70,8 @@ class Worker:
         if self._on_cpu:
             release_helpers()
         with self._lock:
-            self.require_available()
+            if self._stopped:
+                raise UnavailableError(self._stopped)
             if self.queued and self.queued + places > self._max_queue:
                 raise BusyError("the engine's queue is full")
             self.queued += places
