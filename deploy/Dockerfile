@@ -29,9 +29,9 @@ WORKDIR /data
 ENV XDG_CACHE_HOME=/cache TRITON_CACHE_DIR=/cache/triton
 VOLUME /cache
 EXPOSE 8090
-# The start period covers a first download.
+# The start period covers a first download. Swarm restarts what is unhealthy, so this probes liveness.
 HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \
-    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8090); c.request('GET', '/health'); raise SystemExit(c.getresponse().status != 200)"]
+    CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8090); c.request('GET', '/health/live'); raise SystemExit(c.getresponse().status != 200)"]
 # As process 1, Python would ignore SIGTERM until the server listens.
 ENTRYPOINT ["tini", "--", "forkscore"]
 CMD ["serve", "--host", "0.0.0.0"]

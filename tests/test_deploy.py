@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -14,6 +15,8 @@ from typer.main import get_command
 
 from engine.cli import app
 from engine.errors import UnavailableError
+from engine.harness import Receipts
+from engine.server.limits import SHUTDOWN_SECONDS
 
 ROOT = Path(__file__).parents[1]
 DOCKERFILE = (ROOT / "deploy" / "Dockerfile").read_text().replace("\\\n", "")
@@ -52,12 +55,14 @@ def test_the_image_gets_all_that_the_wheel_is_made_of():
 
 
 @pytest.mark.parametrize(("unavailable", "status"), [(None, 0), (UnavailableError("The device failed."), 1)])
-def test_the_images_health_check_follows_the_server(unavailable, status):
+def test_the_images_health_check_follows_the_device_and_not_the_disk(tmp_path, unavailable, status):
     _, *arguments = json.loads(instruction("HEALTHCHECK").partition(" CMD ")[2])
     assert instruction("EXPOSE") in arguments[-1]
     engine = StandIn()
     engine.unavailable = unavailable
-    with serving(engine) as client:
+    receipts = Receipts(tmp_path / "receipts")
+    with serving(engine, receipts=receipts) as client:
+        shutil.rmtree(tmp_path)
         arguments[-1] = arguments[-1].replace(instruction("EXPOSE"), str(client.base_url.port))
         check = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
     assert (check.returncode, check.stderr) == (status, "")
@@ -66,6 +71,11 @@ def test_the_images_health_check_follows_the_server(unavailable, status):
 def test_the_unit_serves_with_keys_that_a_reload_can_change():
     options = parsed(*shlex.split(setting("ExecStart").replace("$FORKSCORE_OPTIONS", "")))
     assert options["api_keys_file"] and options["host"] == "127.0.0.1"
+
+
+def test_the_server_is_given_longer_to_stop_than_it_takes():
+    allowed = re.findall(r"--stop-timeout (\d+)", (ROOT / "docs" / "deploy.md").read_text())
+    assert allowed and min(map(int, [*allowed, setting("TimeoutStopSec")])) > SHUTDOWN_SECONDS + 1
 
 
 def test_version_needs_no_torch():

@@ -97,6 +97,14 @@ def test_health_fails_without_the_receipts_folder_and_recovers(path, caplog):
     assert [record.levelname for record in caplog.records] == ["ERROR", "WARNING"]
 
 
+def test_liveness_needs_no_key_and_fails_only_for_what_a_restart_cures(path):
+    with serving(engine := StandIn(), Access(("secret",)), receipts=Receipts(path)) as client:
+        shutil.rmtree(path.parent)
+        assert [client.get(route).status_code for route in ("/health", "/health/live")] == [503, 200]
+        engine.unavailable = "The device failed."
+        assert refusal(client.get("/health/live")) == (503, "unavailable")
+
+
 def test_health_fails_on_a_full_disk_and_recovers_with_no_request(path, monkeypatch):
     def full(file, lines):
         if lines:

@@ -98,11 +98,17 @@ def create_app(
         )
         return Models(models=[card])
 
+    @app.head("/health/live", include_in_schema=False)
+    @app.get("/health/live", summary="Whether the server can go on without a restart")
+    async def live() -> Health:
+        if engine.unavailable:
+            raise UnavailableError(engine.unavailable)
+        return Health()
+
     @app.head("/health", include_in_schema=False)
     @app.get("/health", summary="Whether the server can answer")
     async def health() -> Health:
-        if engine.unavailable:
-            raise UnavailableError(engine.unavailable)
+        await live()
         if recorder:
             await recorder.check()
         return Health()

@@ -16,7 +16,7 @@ from engine.server.metrics import Metrics
 logger = logging.getLogger("engine")
 
 # Neither a probe nor a browser's address bar can send a key, and these reveal nothing about callers.
-_KEYLESS_PATHS = ("/health", "/", "/docs", "/openapi.json")
+_KEYLESS_PATHS = ("/health", "/health/live", "/", "/docs", "/openapi.json")
 _KEYLESS_FOLDERS = ("/playground/", "/docs/")
 _CLIENT_LEFT = 499  # as nginx counts it
 

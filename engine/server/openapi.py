@@ -28,4 +28,5 @@ def describe_requests(app: FastAPI, *, needs_key: bool) -> None:
     if needs_key:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
-        document["paths"]["/health"]["get"]["security"] = []
+        for path in ("/health", "/health/live"):
+            document["paths"][path]["get"]["security"] = []
