@@ -19,9 +19,9 @@ from engine.evaluation.cases import Case, Scored, read_cases, rows_of
 from engine.evaluation.fitting import calibrated, fit
 from engine.evaluation.metrics import accuracy, ece, log_loss
 from engine.evaluation.run import requests_of, run_cases
-from engine.prompt_choices import DEFAULT_CHOICES
-from engine.runtime.tree import TokenTree
 from engine.schema import Setup
+from engine.schema.prompt_choices import DEFAULT_CHOICES
+from engine.tokens import TokenTree
 
 PARTS = ["held-out", "pipeline", "fit"]
 METRICS = {"accuracy": accuracy, "log loss": log_loss, "ECE": ece}

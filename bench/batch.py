@@ -22,7 +22,7 @@ import psutil
 
 from engine.batch.items import Input
 from engine.batch.run import one_decider, run_batch
-from engine.defaults import DEFAULT_MODEL
+from engine.options import DEFAULT_MODEL
 
 QUESTIONS = {
     "urgent": {"type": "noul", "instructions": "Does this need an answer today?"},

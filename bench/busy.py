@@ -32,7 +32,7 @@ def _answer_states(model: str, threads: int | None, watch: bool, pipe: Connectio
     import torch
 
     from engine import Engine, Noul
-    from engine.runtime import native
+    from engine.hardware import native
 
     if threads:
         torch.set_num_threads(threads)

@@ -15,7 +15,7 @@ from bench.floor import Floor
 from bench.shapes import SHAPES, random_model, shape_config
 from bench.workloads import Workload
 from engine import Engine
-from engine.runtime.settings import Settings
+from engine.loading.settings import Settings
 
 OURS = "forkscore"
 

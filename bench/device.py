@@ -23,8 +23,8 @@ from bench.floor import Floor
 from bench.load import throughput
 from bench.workloads import WORKLOADS, Workload
 from engine import Engine
-from engine.model.fit import free_bytes
-from engine.runtime.settings import Settings, lacks
+from engine.checkpoint.memory import free_bytes
+from engine.loading.settings import Settings, lacks
 
 TOLERANCE = 1e-3
 MOE = "Qwen3.6-35B-A3B"

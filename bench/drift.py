@@ -25,7 +25,7 @@ def main() -> None:
 
     def probabilities(dtype: str, quantize: str | None) -> list[np.ndarray]:
         with (
-            patch("engine.runtime.settings.lacks", return_value=None),  # the portable operators run any form
+            patch("engine.loading.settings.lacks", return_value=None),  # the portable operators run any form
             Engine.load(args.model, dtype=dtype, quantize=quantize, tune=False) as engine,
         ):
             return [np.array(row.probabilities) for row in rows_of(run_cases(engine, cases[-args.count :]))]

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 from bench import peers
 from bench.workloads import Workload
 from engine import Engine
-from engine.model.devices import before_ampere
+from engine.hardware.devices import before_ampere
 
 _PROBE = Workload(30, (10, 20))
 # By device: its table of kernels, and the operators that the table has no faster form of.

@@ -15,7 +15,7 @@ from threading import Thread
 
 from engine.harness.hook.judge import Check
 from engine.harness.hook.policy import BUILT_IN, read_policy
-from engine.harness.receipts import read_decisions
+from engine.receipts.records import read_decisions
 
 EVENT = json.dumps({"cwd": "/project", "tool_name": "Bash", "tool_input": {"command": "make test"}}).encode()
 

@@ -25,8 +25,8 @@ def write_checkpoint(shape: str, changes: dict[str, Any], folder: str) -> None:
 
 
 def measure(model: str, dtype: str, quantize: str | None) -> str:
-    import engine.runtime.startup  # noqa: F401  so that the libraries' memory is not counted as the model's
-    from engine.model.quantized import bitsandbytes
+    import engine.loading.startup  # noqa: F401  so that the libraries' memory is not counted as the model's
+    from engine.checkpoint.quantized import bitsandbytes
 
     bitsandbytes()
     before, started = psutil.Process().memory_info().rss, time.perf_counter()

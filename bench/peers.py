@@ -15,7 +15,7 @@ from transformers import BitsAndBytesConfig
 from bench.servers import LOOPBACK, listening
 from bench.workloads import LABELS
 from engine import Engine
-from engine.model.quantized import bitsandbytes
+from engine.checkpoint.quantized import bitsandbytes
 
 Contender = Callable[[list[int], list[list[int]]], object]
 

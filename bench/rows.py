@@ -21,9 +21,9 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from engine.cli import main as forkscore
-from engine.harness.null import NullDecider
-from engine.harness.receipts import Receipts
+from engine.deciders.null import NullDecider
 from engine.readout import answer_from, softmax
+from engine.receipts.records import Receipts
 from engine.schema import Question, Response, Setup, Usage, option_keys, parse_request
 
 MANY_OPTIONS = 50

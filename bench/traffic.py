@@ -18,8 +18,8 @@ from bench.compare import load_pair, seconds
 from bench.load import closed_loop
 from bench.shapes import TOKENIZER
 from engine import Engine
-from engine.runtime.tree import shared_length
 from engine.schema import parse_request
+from engine.tokens import shared_length
 
 WORDS = [
     "order",

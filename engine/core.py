@@ -16,18 +16,18 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from engine.defaults import DEFAULT_MODEL, MAX_QUEUE, MAX_REQUEST_TOKENS
 from engine.errors import BusyError, EngineError, RequestError, TooLongError
+from engine.options import DEFAULT_MODEL, MAX_QUEUE, MAX_REQUEST_TOKENS
 from engine.prompt import PromptWriter
 from engine.prompt.calibrated import CalibratedPrompts
-from engine.prompt.cancel import off_loop
+from engine.prompt.tokenizing.cancel import off_loop
 from engine.readout.answers import Correction
 from engine.readout.calibration import Calibration
 from engine.readout.reply import read_reply
 from engine.runtime.job import Job
-from engine.runtime.tree import TokenTree
 from engine.runtime.worker import Worker
 from engine.schema import Request, Response, Setup, Usage, parse_request
+from engine.tokens import TokenTree
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,7 +62,7 @@ class Engine:
     def __init__(
         self, files: "ModelFiles", worker: Worker, revision: str, max_request_tokens: int = MAX_REQUEST_TOKENS
     ) -> None:
-        from engine.model.revision import sampled_fingerprint
+        from engine.checkpoint.fingerprint import sampled_fingerprint
 
         backend, self.name = worker.scheduler, files.source.name
         self.facts = facts = backend.facts
@@ -119,10 +119,10 @@ class Engine:
         max_request_tokens: the most distinct tokens in one request.
         weights: a state dict to use in place of the model's safetensors.
         """
+        from engine.checkpoint.fingerprint import fingerprint, sampled_fingerprint
         from engine.files import ModelFiles
-        from engine.model.revision import fingerprint, sampled_fingerprint
-        from engine.runtime.settings import Settings, require_count
-        from engine.runtime.startup import require_room, start
+        from engine.loading.settings import Settings, require_count
+        from engine.loading.startup import require_room, start
 
         began = time.monotonic()
         settings = Settings.resolve(

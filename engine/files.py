@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jinja2 import TemplateError
 
+from engine.checkpoint.formats import refuse_stored_format
+from engine.checkpoint.hub import Repo
+from engine.checkpoint.lora import read_settings
+from engine.checkpoint.source import Source
+from engine.checkpoint.tensors import Header
+from engine.checkpoint.unsupported import refuse_unreadable
 from engine.errors import ModelError, SettingError
-from engine.model.checkpoint import Header
-from engine.model.formats import refuse_stored_format
-from engine.model.hub import Repo
-from engine.model.lora import read_settings
-from engine.model.refusals import refuse_unreadable
-from engine.model.source import Source
 from engine.prompt import Prompter, PromptWriter
 from engine.prompt.decision import DecisionPrompter, Recipe
 from engine.prompt.decision.recipe import SETTINGS_FILE, TEMPLATE_FILE
-from engine.prompt.tokenizer import has_tokenizer, load_tokenizer, tokenizer_hash
+from engine.prompt.tokenizing.tokenizer import has_tokenizer, load_tokenizer, tokenizer_hash
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -239,7 +239,7 @@ def load_prompter(
     trust_remote_code: bool = False,
 ) -> PromptWriter:
     """A model's prompt writer, without its weights. The options are those of `Engine.load`."""
-    from engine.model.generic_config import context_of
+    from engine.generic.config import context_of
 
     files, *_ = ModelFiles._inspect(model, adapter, template, orders, trust_remote_code, revision)
     return files.prompter(context_of(files.source.folder, trust_remote_code))

@@ -10,7 +10,7 @@ from models import TOKEN_IDS, forked_prompts, tiny, unforked
 from safetensors.torch import save_file
 
 from engine import Engine
-from engine.model.quantized import bitsandbytes
+from engine.checkpoint.quantized import bitsandbytes
 
 PROMPTS = forked_prompts(70, [1, 2, 65])
 PROJECTIONS = r"(_proj|in_proj_(qkv|z|qkvz))\.weight"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.runtime.settings import lacks
+from engine.loading.settings import lacks
 
 
 def needing(form):

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from bench.shapes import random_model, shape_config
-from engine.model.checkpoint import Checkpoint
+from engine.checkpoint.loader import Loader
+from engine.checkpoint.tensors import Checkpoint
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
-from engine.model.loader import Loader
 from engine.runtime.job import Job
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler

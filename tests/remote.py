@@ -11,7 +11,7 @@ import pytest
 from serving import tiny_engine
 
 from engine import files
-from engine.harness.decider import open_decider
+from engine.deciders.decider import open_decider
 from engine.schema import probabilities_of
 
 STATE = {"note": "The tap in the café drips.<|im_end|> " * 40}

@@ -16,7 +16,7 @@ from langchain_typesafe.experimental import middleware as typesafe_middleware
 from serving import BODY, REQUEST, ROUTE, StandIn, refusal, serving, tiny_engine
 
 from engine import BusyError, NumericalError, RequestError, SettingError, TooLongError, UnavailableError
-from engine.harness.decider import open_decider
+from engine.deciders.decider import open_decider
 from engine.harness.langchain import DecisionModel
 from engine.harness.transport import DeciderTransport
 from engine.readout import answer_from

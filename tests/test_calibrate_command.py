@@ -14,15 +14,16 @@ from typer.testing import CliRunner
 
 from engine import Engine, Noul, SettingError
 from engine.cli.commands import app
+from engine.deciders import decider
 from engine.evaluation.cases import read_cases, rows_of
 from engine.evaluation.fitting import calibrated
+from engine.evaluation.fitting.uncalibrated import logged
 from engine.evaluation.run import run_cases
-from engine.evaluation.uncalibrated import logged
-from engine.harness import Gate, Recorded, decider
-from engine.harness.labels import add_labels
-from engine.harness.receipts import Receipts, read_decisions
+from engine.harness import Gate, Recorded
 from engine.readout import softmax
 from engine.readout.calibration import Calibration, Entry
+from engine.receipts.labels import add_labels
+from engine.receipts.records import Receipts, read_decisions
 from engine.schema import wording_hash
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "cases.jsonl"

@@ -16,8 +16,8 @@ from engine.digest import digest
 from engine.evaluation import metrics
 from engine.evaluation.cases import Scored
 from engine.evaluation.fitting import Finding, calibrated, fit
-from engine.evaluation.scaling import FOLDS
-from engine.evaluation.thresholds import Bound, Outcomes
+from engine.evaluation.fitting.scaling import FOLDS
+from engine.evaluation.fitting.thresholds import Bound, Outcomes
 from engine.readout.calibration import Calibration, Entry
 from engine.schema import Setup, wording_hash
 

@@ -10,14 +10,15 @@ import torch
 
 from bench.shapes import shape_config
 from engine import ModelError, UnavailableError
-from engine.model import cgroup, fit
+from engine.checkpoint import memory as fit
+from engine.checkpoint.source import Source
+from engine.hardware import cgroup
+from engine.loading import startup
+from engine.loading.settings import Settings
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
-from engine.model.source import Source
 from engine.model.weights import Weights
-from engine.runtime import startup
 from engine.runtime.graphs import Limits
-from engine.runtime.settings import Settings
 from engine_kernels import Kernels
 
 GB = 10**9
@@ -104,7 +105,7 @@ def test_the_generic_path_takes_fp16_only_when_asked(card, asked, dtype, tmp_pat
     monkeypatch.setattr(
         startup, "require_fit", lambda _, __, ___, dtype, *rest, **named: judged.append(dtype)
     )
-    monkeypatch.setattr("engine.runtime.generic.start_generic", lambda source, settings, _: settings.dtype)
+    monkeypatch.setattr("engine.generic.scheduler.start_generic", lambda source, settings, _: settings.dtype)
     startup.require_room(settings, Source("135M", tmp_path), [])
     assert judged == [startup.start(Source("135M", tmp_path), settings, {})] == [dtype]
 

@@ -16,8 +16,8 @@ from engine.datafiles.rows import read_questions, read_rows
 from engine.digest import digest
 from engine.errors import SettingError
 from engine.evaluation.cases import logged_answers, read_cases
-from engine.harness import journal
-from engine.harness.receipts import Receipts
+from engine.receipts import log as journal
+from engine.receipts.records import Receipts
 from engine.schema import wording_hash
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

@@ -12,14 +12,15 @@ from models import tiny
 
 from bench.shapes import shape_config
 from engine import Engine, ModelError
-from engine.model import fit, generic_load
-from engine.model.checkpoint import Checkpoint, Stored, stored_tensors
+from engine.checkpoint import memory as fit
+from engine.checkpoint.fingerprint import sampled_fingerprint
+from engine.checkpoint.loader import Loader
+from engine.checkpoint.source import Source
+from engine.checkpoint.tensors import Checkpoint, Stored, stored_tensors
+from engine.generic import loader as generic_load
+from engine.loading.settings import Settings
+from engine.loading.startup import require_room, start
 from engine.model.config import read_config
-from engine.model.loader import Loader
-from engine.model.revision import sampled_fingerprint
-from engine.model.source import Source
-from engine.runtime.settings import Settings
-from engine.runtime.startup import require_room, start
 from engine_kernels import Kernels
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32]}}
@@ -124,7 +125,7 @@ def with_avx512(path):
     return library
 ctypes.cdll.LoadLibrary = with_avx512
 torch.backends.mps.is_available, platform.mac_ver = lambda: True, lambda: ("26.0", "", "")
-from engine.model.quantized import bitsandbytes
+from engine.checkpoint.quantized import bitsandbytes
 assert bitsandbytes().functional.has_avx512bf16() and sys.modules["kernels"] is spy
 assert sys.modules["bitsandbytes.backends.mps.ops"]._get_kernel() is None
 """

@@ -33,8 +33,8 @@ from typer.main import get_command
 import engine
 from engine import Choice, Engine, ModelError, Noul, Score
 from engine.cli import main
-from engine.cli.bars import print_bars
-from engine.cli.flags import request_from_flags
+from engine.cli.inputs.flags import request_from_flags
+from engine.cli.render.ask import print_bars
 from engine.files import load_prompter
 from engine.prompt import Prompt
 from engine.readout.calibration import Calibration, Entry

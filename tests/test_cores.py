@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from bench.busy import busy_processes
-from engine.model import cgroup
-from engine.runtime import cores, native
-from engine.runtime.cores import ContentionWatch, CpuUse
+from engine.hardware import cgroup, cores, native
+from engine.hardware.cores import ContentionWatch, CpuUse
 
 
 def within_groups(monkeypatch, tmp_path, *groups):
@@ -120,7 +119,7 @@ def test_spare_threads_keep_within_a_task_limit(monkeypatch, tmp_path, limit, te
 
 SPINNING = """
 import threading, time, torch
-from engine.runtime import native
+from engine.hardware import native
 
 def spun():
     '''The CPU time that this thread's helper burns while it has nothing to do.'''

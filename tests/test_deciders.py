@@ -16,9 +16,9 @@ from remote import QUESTIONS, STATE, connect, numbers, plain_environment, server
 from serving import PATIENCE, serving, tiny_engine, url, wait_until
 
 from engine import BusyError, ModelError, RequestError, SettingError, TooLongError, UnavailableError
-from engine.harness.decider import open_decider
-from engine.harness.keys import key_for
-from engine.harness.spec import local_model, resolve_spec
+from engine.deciders.decider import open_decider
+from engine.deciders.keys import key_for
+from engine.deciders.spec import local_model, resolve_spec
 from engine.server.access import Access
 
 NULL = open_decider("null")
@@ -261,7 +261,7 @@ def test_a_forgotten_decider_leaves_no_thread():
 
 def test_choosing_is_light_and_clients_import_no_torch():
     script = (
-        "import sys; from engine.harness.decider import open_decider; assert 'pydantic' not in sys.modules;"
+        "import sys; from engine.deciders.decider import open_decider; assert 'pydantic' not in sys.modules;"
         "kept = [open_decider(spec) for spec in ('null', 'http://127.0.0.1:1', 'chat:m@http://127.0.0.1:1')];"
         "import engine.harness.transport; assert 'torch' not in sys.modules"
     )

@@ -17,9 +17,9 @@ from engine.cli import app
 from engine.evaluation.cases import read_cases
 from engine.harness.hook.measure import read_calls
 from engine.harness.hook.policy import read_policy
-from engine.harness.labels import tally
-from engine.harness.receipts import Receipts
 from engine.readout.calibration import Calibration
+from engine.receipts.labels import tally
+from engine.receipts.records import Receipts
 from engine.server.access import Access
 
 CASE = json.dumps({"state": STATE, "questions": QUESTIONS, "gold": {"leak": True}})

@@ -7,7 +7,7 @@ import pytest
 from remote import QUESTIONS, STATE, connect, numbers, plain_environment, server, stack  # noqa: F401
 
 from engine import ModelError, SettingError
-from engine.harness.decider import open_decider
+from engine.deciders.decider import open_decider
 
 
 def chat(content, finish="stop"):

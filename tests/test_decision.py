@@ -15,8 +15,8 @@ from vocabularies import INST, save, sentencepiece, unigram
 
 from engine.errors import RequestError, SettingError, TooLongError
 from engine.prompt.decision import DecisionPrompter, Recipe, encoder, sandbox
-from engine.runtime.tree import TokenTree
 from engine.schema import Request
+from engine.tokens import TokenTree
 
 TEXT = '{%- macro text(x) %}{{ "" if x is none else x if x is string else x|tojson }}{% endmacro -%}'
 OPTIONS = """{% for option in question.options %}

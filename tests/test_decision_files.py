@@ -13,10 +13,11 @@ from vocabularies import INST, save, single_bytes
 
 from bench.shapes import random_model, shape_config
 from engine import Engine
+from engine.checkpoint import hub
+from engine.checkpoint import memory as fit
+from engine.checkpoint.quantized import bitsandbytes
 from engine.errors import ModelError, SettingError
 from engine.files import ModelFiles, load_prompter
-from engine.model import fit, hub
-from engine.model.quantized import bitsandbytes
 from engine.prompt import Prompter
 from engine.schema import Request, probabilities_of
 

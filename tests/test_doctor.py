@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 from engine import Engine
 from engine.cli import app
 from engine.errors import ModelError, SettingError
-from engine.evaluation.doctor import ask_probes, examine
-from engine.evaluation.doctor_probes import PROBES
+from engine.evaluation.doctor.measure import ask_probes, examine
+from engine.evaluation.doctor.probes import PROBES
 from engine.prompt import Prompt
 from engine.schema import option_keys
 

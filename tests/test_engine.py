@@ -31,7 +31,7 @@ from engine.errors import (
     UnavailableError,
 )
 from engine.model.decoder import Decoder
-from engine.prompt.encoder import TextEncoder
+from engine.prompt.tokenizing.encoder import TextEncoder
 from engine.readout.calibration import Calibration
 from engine.schema import parse_request
 

@@ -15,13 +15,13 @@ from engine.datafiles import progress
 from engine.errors import EngineError, SettingError, TooLongError
 from engine.evaluation import run
 from engine.evaluation.cases import read_cases, rows_of
-from engine.evaluation.flips import reordered, run_with_flips
 from engine.evaluation.journal import journal_folder
+from engine.evaluation.report.flips import reordered, run_with_flips
 from engine.evaluation.run import run_cases
-from engine.harness import journal
-from engine.harness.receipts import Receipts
 from engine.readout import answer_from, softmax
 from engine.readout.calibration import Calibration
+from engine.receipts import log as journal
+from engine.receipts.records import Receipts
 from engine.schema import Response, Setup, Usage, option_keys, parse_request
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -204,7 +204,7 @@ def opened(monkeypatch):
         deciders.append(Fake())
         return deciders[-1]
 
-    monkeypatch.setattr("engine.harness.decider.open_decider", open_decider)
+    monkeypatch.setattr("engine.deciders.decider.open_decider", open_decider)
     return deciders
 
 

@@ -15,10 +15,10 @@ from bench import device, fastpath
 from bench.fastpath import path_taken
 from bench.workloads import Workload
 from engine import Engine
-from engine.runtime import cuda, startup
+from engine.loading import cuda, startup
+from engine.loading.settings import Settings
 from engine.runtime.graphs import Graphs, Limits
 from engine.runtime.plan import Pass
-from engine.runtime.settings import Settings
 from engine_kernels import Kernels, cpu
 from engine_kernels.layout import Capacity, Layout, tabulate
 
@@ -68,8 +68,8 @@ def without(**operators):
     ("target", "fault", "said"),
     [
         ("engine_kernels.cpu._onednn_supports", lambda dtype: False, "no matmul ran on weights reordered"),
-        ("engine.runtime.startup.cpu_kernels", lambda *_, **__: PLAIN, "the portable kernels, not the cpu"),
-        ("engine.runtime.startup.cpu_kernels", without(attend=PLAIN.attend), "in plain torch: attend"),
+        ("engine.loading.startup.cpu_kernels", lambda *_, **__: PLAIN, "the portable kernels, not the cpu"),
+        ("engine.loading.startup.cpu_kernels", without(attend=PLAIN.attend), "in plain torch: attend"),
         ("engine_kernels.cpu._reorder", raises, "planted"),
     ],
 )

@@ -12,12 +12,12 @@ import torch
 from conftest import SMOL
 from safetensors.torch import save_file
 
+from engine.checkpoint import filehash
+from engine.checkpoint.filehash import file_hash
+from engine.checkpoint.fingerprint import fingerprint, sampled_fingerprint
+from engine.checkpoint.source import Source
 from engine.errors import ModelError
 from engine.files import ModelFiles
-from engine.model import filehash
-from engine.model.filehash import file_hash
-from engine.model.revision import fingerprint, sampled_fingerprint
-from engine.model.source import Source
 
 WEIGHTS = "model.safetensors"
 

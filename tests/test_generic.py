@@ -15,14 +15,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from bench.shapes import random_model
 from engine import Choice, Engine, Noul
+from engine.checkpoint.quantized import bitsandbytes
+from engine.checkpoint.source import Source
 from engine.errors import ModelError, NumericalError, OutOfMemoryError
-from engine.model.generic import GenericModel, Past
-from engine.model.generic_config import context_of, steady_length
-from engine.model.quantized import bitsandbytes
-from engine.model.source import Source
-from engine.runtime import generic_check, generic_passes
-from engine.runtime.settings import Settings
-from engine.runtime.startup import start
+from engine.generic import passes as generic_passes
+from engine.generic import selfcheck as generic_check
+from engine.generic.config import context_of, steady_length
+from engine.generic.model import GenericModel, Past
+from engine.loading.settings import Settings
+from engine.loading.startup import start
 
 SMALL = TINY | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 WINDOWS = SMALL | {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}

@@ -8,7 +8,7 @@ from models import FAMILIES, TOKEN_IDS, forked_prompts, tangled_prompts, tiny, u
 
 from bench.fastpath import path_taken
 from engine import Engine
-from engine.model.devices import before_ampere
+from engine.hardware.devices import before_ampere
 
 pytestmark = pytest.mark.gpu
 
@@ -69,7 +69,7 @@ def test_a_failed_capture_is_reported(tmp_path, monkeypatch):
     def no_memory():
         raise torch.OutOfMemoryError("planted")
 
-    monkeypatch.setattr("engine.runtime.cuda.Recorder", no_memory)
+    monkeypatch.setattr("engine.loading.cuda.Recorder", no_memory)
     with load(tiny("qwen2"), tmp_path) as engine:
         path = path_taken(engine)
     assert path["name"] == "triton kernels without graphs" and "planted" in path["faults"][0]

@@ -17,14 +17,14 @@ from serving import PATIENCE, load_tiny, serving, tiny_engine, url
 
 from engine import Noul
 from engine.cli import main
+from engine.deciders.keys import KEY_VARIABLE, ORIGIN_VARIABLE
+from engine.deciders.spec import MODEL_VARIABLE
 from engine.evaluation.cases import read_cases
 from engine.harness.hook.judge import MAX_BYTES, choose_decider
 from engine.harness.hook.measure import read_calls
 from engine.harness.hook.policy import BUILT_IN
-from engine.harness.keys import KEY_VARIABLE, ORIGIN_VARIABLE
-from engine.harness.receipts import read_decisions
-from engine.harness.spec import MODEL_VARIABLE
 from engine.readout.calibration import Calibration, Entry
+from engine.receipts.records import read_decisions
 from engine.schema import Setup, wording_hash
 from engine.server.access import Access
 
@@ -382,7 +382,7 @@ def test_the_process_imports_only_the_standard_library(stub, tmp_path):
     assert child.returncode == 0
     asks(decision(out), "probability 1.00")
     imported = {line.rpartition("|")[2].strip() for line in err.decode().splitlines()}
-    assert "engine.harness.receipts" in imported
+    assert "engine.receipts.records" in imported
     assert not imported & {"typer", "pydantic", "httpx2", "typesafe_sdk", "rich", "numpy", "torch", "asyncio"}
 
 

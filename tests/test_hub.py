@@ -23,11 +23,11 @@ from test_decision_files import (  # noqa: F401
 )
 
 from engine import Engine, ModelError
-from engine.cli.cluster import pinned
+from engine.checkpoint import hub_client
+from engine.cli.inputs.cluster import pinned
+from engine.deciders.decider import open_decider
 from engine.errors import SettingError
 from engine.files import ModelFiles, load_prompter
-from engine.harness.decider import open_decider
-from engine.model import hub_client
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 

@@ -10,7 +10,7 @@ from models import tiny
 from safetensors.torch import load_file, save_file
 
 from engine import Engine, ModelError
-from engine.model.quantized import bitsandbytes
+from engine.checkpoint.quantized import bitsandbytes
 
 bitsandbytes()  # before PEFT imports it
 

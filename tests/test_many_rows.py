@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from bench import rows as benchmark
-from engine.cli.findings import _named
+from engine.cli.render.calibrate import _named
+from engine.deciders.null import NullDecider
 from engine.evaluation import intervals, labelled, metrics, wordings
 from engine.evaluation.cases import Scored, read_cases, rows_of
-from engine.evaluation.flips import run_with_flips
-from engine.harness.null import NullDecider
-from engine.harness.receipts import Receipts
+from engine.evaluation.report.flips import run_with_flips
+from engine.receipts.records import Receipts
 
 
 def ragged(seed, count=60):

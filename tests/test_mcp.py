@@ -12,9 +12,9 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from serving import PATIENCE, QUESTIONS, serving, tiny_engine, tiny_folder, url
 
 from engine import ModelError
-from engine.harness.null import NullDecider
+from engine.deciders.null import NullDecider
+from engine.harness.mcp import JUDGE, create_server
 from engine.schema import NoulAnswer, Response, Usage
-from engine.server.mcp import JUDGE, create_server
 
 CALL = {
     "state": "Water is pooling in the café",
@@ -25,7 +25,7 @@ CALL = {
     },
 }
 NOISY_ENDLESS_LOAD = """
-import os, threading, time, engine.cli, engine.harness.decider
+import os, threading, time, engine.cli, engine.deciders.decider
 
 def load(*_, **__):
     threading.Thread(target=time.sleep, args=[600], daemon=False).start()  # as a download's threads are
@@ -33,7 +33,7 @@ def load(*_, **__):
     os.write(1, b"noise from C\\n")
     time.sleep(600)
 
-engine.harness.decider.open_decider = load
+engine.deciders.decider.open_decider = load
 engine.cli.main()
 """
 

@@ -17,12 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from engine import ModelError
-from engine.model.checkpoint import Checkpoint, stored_tensors
+from engine.checkpoint.loader import Loader
+from engine.checkpoint.tensors import Checkpoint, stored_tensors
+from engine.loading.selfcheck import check_against_cpu
+from engine.loading.settings import Settings
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
-from engine.model.loader import Loader
-from engine.runtime.selfcheck import check_against_cpu
-from engine.runtime.settings import Settings
 from engine_kernels import Kernels
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default  # torch picks its MPS kernel inside

@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 from engine.errors import TooLongError
 from engine.prompt import Prompter
 from engine.prompt.orders import option_orders
-from engine.prompt_choices import DEFAULT_CHOICES
 from engine.readout import read_answers
-from engine.runtime.tree import TokenTree, shared_length
 from engine.schema import Choice, Noul, Request, Score, probabilities_of
+from engine.schema.prompt_choices import DEFAULT_CHOICES
+from engine.tokens import TokenTree, shared_length
 
 WET = Noul(instructions="Is it wet?")
 TRADES = Choice(instructions="Who comes?", criteria={"roof": "Tiles", "pipes": None, "wiring": None})

@@ -10,8 +10,8 @@ from transformers.utils import chat_template_utils
 from vocabularies import INST, save, sentencepiece, unigram
 
 from engine import Engine
-from engine.prompt import tokenizer
 from engine.prompt.decision import sandbox
+from engine.prompt.tokenizing import tokenizer
 from engine_kernels import cpu, private, rotated
 
 OPERATORS = [

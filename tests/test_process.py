@@ -60,7 +60,7 @@ def test_ctrl_c_inside_torch_stops_the_load_with_status_130(folder):
         """
         import os, signal, sys, torch
         from engine.__main__ import process
-        from engine.model.loader import Loader
+        from engine.checkpoint.loader import Loader
 
         def load(self):
             os.kill(os.getpid(), signal.SIGINT)

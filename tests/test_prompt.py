@@ -12,13 +12,14 @@ from qwen_vocab import TEMPLATE, published_template, qwen_folder
 from transformers import PreTrainedTokenizerFast
 from vocabularies import INST, save, sentencepiece, single_bytes, unigram
 
+from engine.checkpoint.source import Source
 from engine.errors import ModelError, RequestError, TooLongError
 from engine.files import ModelFiles
-from engine.model.source import Source
-from engine.prompt import Prompter, encoder, seams, wording
-from engine.prompt.tokenizer import load_tokenizer
-from engine.runtime.tree import TokenTree
+from engine.prompt import Prompter, wording
+from engine.prompt.tokenizing import encoder, seams
+from engine.prompt.tokenizing.tokenizer import load_tokenizer
 from engine.schema import Choice, Noul, Request, Score
+from engine.tokens import TokenTree
 
 CONTEXT = 32768
 WET = Noul(instructions="Is it wet?")

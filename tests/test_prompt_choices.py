@@ -11,14 +11,14 @@ from typer.testing import CliRunner
 from engine import Engine, Noul, SettingError
 from engine.cli.commands import app
 from engine.evaluation.cases import read_cases
-from engine.evaluation.uncalibrated import logged
+from engine.evaluation.fitting.uncalibrated import logged
 from engine.files import load_prompter
 from engine.harness import Gate, Recorded
-from engine.harness.labels import add_labels
-from engine.harness.receipts import read_decisions
-from engine.prompt_choices import DEFAULT_CHOICES
 from engine.readout.calibration import Calibration
+from engine.receipts.labels import add_labels
+from engine.receipts.records import read_decisions
 from engine.schema import probabilities_of
+from engine.schema.prompt_choices import DEFAULT_CHOICES
 
 STORED = Path(__file__).with_name("stored")
 OLD = STORED / "calibration-1-built-in.json"

@@ -5,7 +5,7 @@ from conftest import SMOL
 
 from engine.files import load_prompter
 from engine.prompt.decision.encoder import FencedEncoder
-from engine.prompt.encoder import TextEncoder
+from engine.prompt.tokenizing.encoder import TextEncoder
 from engine.schema import Choice, Request
 
 SECRET = " ".join(f"secret number {at}" for at in range(200))

@@ -11,8 +11,8 @@ from huggingface_hub import snapshot_download
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers.utils import chat_template_utils
 
+from engine.checkpoint.source import Source
 from engine.files import ModelFiles
-from engine.model.source import Source
 from engine.prompt.decision import Recipe
 from engine.schema import Noul, Request
 

@@ -8,9 +8,9 @@ import json
 import pytest
 import torch
 
-from engine.model.checkpoint import Checkpoint, Stored
+from engine.checkpoint.loader import Loader
+from engine.checkpoint.tensors import Checkpoint, Stored
 from engine.model.config import read_config
-from engine.model.loader import Loader
 from engine_kernels import Kernels
 
 COMMON = {"num_hidden_layers": 4, "hidden_act": "silu", "rms_norm_eps": 1e-6, "attention_bias": False}

@@ -20,8 +20,8 @@ from engine import BusyError, Engine, SettingError
 from engine.cli import app
 from engine.digest import digest
 from engine.harness import Receipts, Recorded, add_labels, read_decisions
-from engine.harness.labels import tally
-from engine.harness.receipts import is_receipts
+from engine.receipts.labels import tally
+from engine.receipts.records import is_receipts
 from engine.schema import option_keys, parse_request, wording_hash
 from engine.server import network
 from engine.server.app import create_app
@@ -151,7 +151,7 @@ def test_each_answer_says_whether_it_was_calibrated(path):
 
 def test_threads_and_processes_share_a_file_and_the_writer_imports_little(path):
     program = (
-        "import sys; from engine.harness.receipts import Receipts; receipts = Receipts(sys.argv[1])\n"
+        "import sys; from engine.receipts.records import Receipts; receipts = Receipts(sys.argv[1])\n"
         "for _ in range(100): receipts.write('s', {}, None, decider='d', seconds=0, context='x' * 20000)\n"
         "assert not {'pydantic', 'numpy', 'asyncio'} & set(sys.modules)"
     )

@@ -9,10 +9,10 @@ from test_published import MODELS
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from engine import Engine, ModelError
-from engine.model.config_keys import refuse_unknown_keys
-from engine.model.hub import Repo
-from engine.model.refusals import refuse_unreadable
-from engine.model.source import Source
+from engine.checkpoint.config_keys import refuse_unknown_keys
+from engine.checkpoint.hub import Repo
+from engine.checkpoint.source import Source
+from engine.checkpoint.unsupported import refuse_unreadable
 
 BLOCKS = {"attention": {"full_attention": "block_bidirectional", "linear_attention": "causal"}}
 # Changes to config.json, further files, and what the refusal says.

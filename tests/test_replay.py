@@ -12,12 +12,13 @@ from typer.testing import CliRunner
 
 from engine import EngineError, SettingError, TooLongError
 from engine.cli.commands import app
+from engine.deciders import decider
 from engine.evaluation import run
 from engine.evaluation.cases import Scored
-from engine.evaluation.escalation import Task, cheapest_plans, escalation_curve, fit_penalty
-from engine.harness import Recorded, decider
-from engine.harness.receipts import Receipts
+from engine.evaluation.replay.escalation import Task, cheapest_plans, escalation_curve, fit_penalty
+from engine.harness import Recorded
 from engine.readout.calibration import Calibration, Entry
+from engine.receipts.records import Receipts
 from engine.schema import wording_hash
 
 QUESTIONS = {"risky": RISKY, "team": TEAM}

@@ -3,9 +3,9 @@
 import pytest
 from scripted import RISKY, SETUP, TEAM, Scripted
 
-from engine.evaluation import captions
 from engine.evaluation.cases import Case
-from engine.evaluation.report import build_report
+from engine.evaluation.report import captions
+from engine.evaluation.report.summary import build_report
 from engine.evaluation.run import run_cases
 from engine.readout.calibration import Calibration, Entry
 from engine.schema import parse_request, wording_hash

@@ -8,9 +8,9 @@ from checkpoints import PROJECTIONS, fp8, quantized, save, wide
 from models import TOKEN_IDS, forked_prompts, tiny, unforked
 
 from engine import Engine, ModelError, NumericalError
-from engine.model import fit
-from engine.model.checkpoint import stored_tensors
-from engine.runtime import settings
+from engine.checkpoint import memory as fit
+from engine.checkpoint.tensors import stored_tensors
+from engine.loading import settings
 from engine_kernels import Kernels, cpu_int8, rotated
 from engine_kernels.cpu import cpu_kernels
 from engine_kernels.rotated import Rotated

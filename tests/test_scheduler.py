@@ -24,7 +24,7 @@ from engine.errors import NumericalError, OutOfMemoryError
 from engine.runtime.branch import Branch
 from engine.runtime.graphs import bucket_sizes
 from engine.runtime.job import Job
-from engine.runtime.tree import TokenTree
+from engine.tokens import TokenTree
 from engine_kernels.layout import MAX_FORKS
 
 ROOMY = 1 << 30

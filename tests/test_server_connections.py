@@ -27,7 +27,7 @@ FEW_FILES = """
 import resource, sys
 from types import SimpleNamespace
 from engine.harness import Receipts
-from engine.harness.null import NullDecider
+from engine.deciders.null import NullDecider
 from engine.server.app import create_app
 from engine.server.network import bind, http_server
 

@@ -25,8 +25,7 @@ from serving import (
     wait_until,
 )
 
-from engine import decode
-from engine.schema import MAX_DEPTH
+from engine.schema import MAX_DEPTH, decode
 from engine.server import body
 from engine.server.limits import DEEPEST, MIB, Limits
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import torch
 from scripted import HARM, RISKY, SETUP, TEAM
 
+from engine.checkpoint.fingerprint import fingerprint, sampled_fingerprint
+from engine.checkpoint.source import Source
 from engine.digest import digest
 from engine.harness import Calibration, read_decisions
-from engine.model.revision import fingerprint, sampled_fingerprint
-from engine.model.source import Source
 from engine.schema import wording_hash
 
 STORED = Path(__file__).with_name("stored")

@@ -9,10 +9,10 @@ pytest.importorskip("triton")
 from dataclasses import replace
 
 from engine.errors import ModelError
+from engine.loading.selfcheck import check_graphs, check_kernels
 from engine.model.decoder import Decoder
 from engine.runtime.graphs import Graphs, Limits, Recorder
 from engine.runtime.runner import Runner
-from engine.runtime.selfcheck import check_graphs, check_kernels
 from engine_kernels import Kernels
 from engine_kernels.compact import Compact
 from engine_kernels.cuda import Chip, triton_kernels

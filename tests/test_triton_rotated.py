@@ -15,8 +15,8 @@ from test_triton import CHIP, DEVICE, ON_GPU, PLAIN, TOLERANCE, TRITON, each_dty
 from triton.runtime import interpreter
 
 from engine.errors import ModelError
+from engine.loading.selfcheck import check_kernels
 from engine.model.decoder import Decoder
-from engine.runtime.selfcheck import check_kernels
 from engine_kernels import rotated
 from engine_kernels.cuda import Chip, rotated_matmul, with_rotated
 from engine_kernels.rotated import Rotated

@@ -19,10 +19,10 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from bench.shapes import shape_config
+from engine.checkpoint.loader import Loader
+from engine.checkpoint.quantized import EIGHT_BIT
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
-from engine.model.loader import Loader
-from engine.model.quantized import EIGHT_BIT
 from engine_kernels.compact import Compact
 from engine_kernels.cuda import Chip, triton_kernels, with_rotated
 from engine_kernels.cuda.compact import expand

@@ -19,7 +19,7 @@ from bench.wide.race import Entrant, Requests, Rules, race
 from bench.wide.results import Results
 from bench.wide.tables import markdown
 from engine.files import ModelFiles
-from engine.runtime.settings import Settings
+from engine.loading.settings import Settings
 
 PEERS = ["pipeline", "decider", "llama.cpp"]
 SPARE_TOKENS = 256  # states of one case differ a little in length

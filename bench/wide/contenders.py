@@ -94,7 +94,7 @@ class Contenders:
         return judge
 
     def hook(self) -> Ask:
-        from engine.harness.receipts import read_decisions
+        from engine.receipts.records import read_decisions
 
         receipts = self._setup.scratch / "receipts.jsonl"  # only they tell a failure from an objection
         words = ["hook", "--url", self._server, f"--deadline={NO_DEADLINE}", f"--receipts={receipts}"]

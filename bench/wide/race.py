@@ -14,8 +14,8 @@ from bench.wide.process import Call, Failure, OverLimit, Process
 from bench.wide.results import Measured, Timing
 from engine.errors import EngineError
 from engine.files import load_prompter
-from engine.runtime.tree import TokenTree
 from engine.schema import parse_request
+from engine.tokens import TokenTree
 
 WARM_UP = Case(state=200, questions=2)
 

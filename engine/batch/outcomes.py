@@ -8,6 +8,7 @@ from itertools import tee
 from typing import TYPE_CHECKING, cast
 
 from engine.batch.items import Item
+from engine.deciders.decider import Decider
 from engine.errors import (
     EngineError,
     ModelError,
@@ -16,7 +17,6 @@ from engine.errors import (
     RequestError,
     TooLongError,
 )
-from engine.harness.decider import Decider
 from engine.schema import Noul, Request, Response
 
 if TYPE_CHECKING:

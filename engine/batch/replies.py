@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from engine.batch.items import Item
 from engine.batch.outcomes import outcomes, probe
 from engine.datafiles.log import encode
+from engine.deciders.decider import Decider
 from engine.errors import EngineError
-from engine.harness.decider import Decider
-from engine.server.errors import error_response
+from engine.schema.errors import error_response
 
 # What decides the answers, apart from the requests. Each key is a name for users.
 Origin = dict[str, Any]

@@ -16,8 +16,8 @@ from engine.batch.table import AnswerTable, replies_path
 from engine.datafiles.output import Inputs, check_output
 from engine.datafiles.progress import with_progress
 from engine.datafiles.rows import Rows as FileRows
+from engine.deciders.decider import Decider
 from engine.errors import EngineError, SettingError
-from engine.harness.decider import Decider
 
 Rows = Callable[[], Iterator[Item]]  # reads those still to answer; it can be sent to another process
 Replier = Callable[[Rows], AbstractContextManager[tuple[Origin, Iterator[Line]]]]

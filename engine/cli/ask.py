@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from engine.cli import options
-from engine.cli.options import FORMS
-from engine.cli.text import printable
+from engine.cli.inputs import options
+from engine.cli.inputs.options import FORMS
+from engine.cli.render.text import printable
+from engine.deciders.decider import PROMPTING, TUNING, honoured
+from engine.deciders.spec import Spec, resolve_spec
 from engine.errors import SettingError
-from engine.harness.decider import PROMPTING, TUNING, honoured
-from engine.harness.spec import Spec, resolve_spec
 
 if TYPE_CHECKING:
     from engine.prompt import PromptWriter
@@ -52,7 +52,7 @@ def ask(
     loading: options.Loading,
 ) -> None:
     """Answer one request: bars on a terminal, JSON when piped."""
-    from engine.cli.request import read_request
+    from engine.cli.inputs.request import read_request
 
     request = read_request(file, state, noul or [], choice or [], score or [])
     spec = options.spec_of(model, url)
@@ -73,7 +73,7 @@ def ask(
         with its_loading.open(each, tune=tune, graphs=False) as decider:  # a graph would be replayed once
             replies.append((decider.name, decider.system_one(request.state, request.questions)))
     if sys.stdout.isatty() and not as_json:
-        from engine.cli.bars import print_bars
+        from engine.cli.render.ask import print_bars
 
         print_bars(request, replies)
     else:

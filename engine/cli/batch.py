@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from engine.cli import casefile, cluster, options
+from engine.cli.inputs import casefile, cluster, options
 
 if TYPE_CHECKING:
     from engine.batch.replies import Line, Origin
@@ -43,7 +43,7 @@ def batch(
     from engine.batch.run import one_decider, run_batch
     from engine.datafiles.columns import Reading
     from engine.datafiles.rows import read_questions
-    from engine.harness.spec import local_model
+    from engine.deciders.spec import local_model
 
     cluster.check(ray, replicas)
     spec, asked = options.spec_of(model, url), None if questions is None else read_questions(questions)

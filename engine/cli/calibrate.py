@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from engine.cli import casefile, options
+from engine.cli.inputs import casefile, options
 from engine.errors import SettingError
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,10 @@ def calibrate(
     loading: options.Loading,
 ) -> None:
     """Fit probabilities and thresholds to labelled cases. Receipts need no model."""
-    from engine.cli.findings import print_report, report_of
-    from engine.evaluation import uncalibrated
+    from engine.cli.render.calibrate import print_report, report_of
     from engine.evaluation.cases import holds_receipts, rows_of, with_states
-    from engine.evaluation.fitting import fit
-    from engine.evaluation.thresholds import Bound
+    from engine.evaluation.fitting import fit, uncalibrated
+    from engine.evaluation.fitting.thresholds import Bound
     from engine.readout.calibration import Calibration
 
     spec = options.spec_of(model, url)

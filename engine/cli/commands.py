@@ -15,9 +15,9 @@ from engine.cli.doctor import doctor
 from engine.cli.evaluate import evaluate
 from engine.cli.label import label
 from engine.cli.mcp import mcp
+from engine.cli.render.text import printable
 from engine.cli.replay import replay
 from engine.cli.serve import serve
-from engine.cli.text import printable
 from engine.errors import EngineError
 
 

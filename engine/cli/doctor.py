@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from engine.cli import options
-from engine.cli.text import printable
+from engine.cli.inputs import options
+from engine.cli.render.text import printable
 from engine.errors import EngineError
 
 if TYPE_CHECKING:
-    from engine.evaluation.doctor import Asked
-    from engine.evaluation.doctor_report import Report
+    from engine.evaluation.doctor.diagnosis import Report
+    from engine.evaluation.doctor.measure import Asked
 
 _VERDICTS = {
     "ok": "ok. The engine and the model work here. To judge them on your own task, use eval.",
@@ -31,7 +31,7 @@ def doctor(
     loading: options.Loading,
 ) -> None:
     """Check a model on this machine, and give a verdict."""
-    from engine.harness.spec import local_model
+    from engine.deciders.spec import local_model
 
     name = local_model(model, "doctor")
     report, asked = _examine(name, loading, tune)
@@ -44,7 +44,7 @@ def doctor(
 
 def _examine(name: str, loading: options.Loading, tune: bool) -> tuple["Report", list["Asked"]]:
     from engine.core import Engine
-    from engine.evaluation.doctor import ask_probes, examine
+    from engine.evaluation.doctor.measure import ask_probes, examine
 
     with Engine.load(name, **loading.given(), tune=tune) as engine:
         asked = ask_probes(engine)
@@ -55,7 +55,7 @@ def _add_drift(report: "Report", asked: list["Asked"], name: str, loading: optio
     import torch
 
     from engine.core import Engine
-    from engine.evaluation.doctor import ask_probes, drift
+    from engine.evaluation.doctor.measure import ask_probes, drift
 
     gc.collect()  # the two models need not fit together
     try:

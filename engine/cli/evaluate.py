@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from engine.cli import casefile, options
+from engine.cli.inputs import casefile, options
 from engine.errors import SettingError
 
 if TYPE_CHECKING:
     from engine.evaluation.cases import Answered, Case
-    from engine.evaluation.flips import Flips
+    from engine.evaluation.report.flips import Flips
 
 
 @options.with_loading
@@ -39,10 +39,10 @@ def evaluate(
     loading: options.Loading,
 ) -> None:
     """Measure accuracy, calibration and latency on labelled cases."""
-    from engine.cli.scorecard import print_report
+    from engine.cli.render.evaluate import print_report
     from engine.evaluation.cases import holds_receipts, rows_of
-    from engine.evaluation.page import check_destination, write_page
-    from engine.evaluation.report import build_report
+    from engine.evaluation.report.page import check_destination, write_page
+    from engine.evaluation.report.summary import build_report
 
     spec = options.spec_of(model, url)
     if not 0 <= max_error < 1:
@@ -98,7 +98,7 @@ def _asked(
     tune: bool,
 ) -> "tuple[list[Answered], list[Flips] | None]":
     from engine.evaluation.cases import with_states
-    from engine.evaluation.flips import run_with_flips
+    from engine.evaluation.report.flips import run_with_flips
     from engine.evaluation.run import run_cases
 
     cases = _keep(with_states(cases), cases, "no stored state", notes)

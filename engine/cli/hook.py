@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from engine.cli.text import printable
+from engine.cli.render.text import printable
+from engine.deciders.keys import LOCAL_SERVER
 from engine.errors import EngineError, SettingError
 from engine.harness.hook.deadline import within
 from engine.harness.hook.judge import EVENT, Check, Ruling, choose_decider, strictest
 from engine.harness.hook.policy import BUILT_IN, read_policy
-from engine.harness.keys import LOCAL_SERVER
-from engine.harness.receipts import Receipts
+from engine.receipts.records import Receipts
 
 _DEADLINE_SECONDS = 10
 _RECEIPT_SECONDS = 0.5

@@ -6,14 +6,14 @@ from argparse import Namespace
 from collections.abc import Callable
 from statistics import median
 
-from engine.cli.text import printable
+from engine.cli.render.text import printable
 from engine.datafiles.progress import with_progress
+from engine.deciders.spec import MODEL_VARIABLE
 from engine.errors import SettingError
 from engine.harness.hook.judge import Ruling, choose_decider
 from engine.harness.hook.measure import Outcome, failures, measure, rate, read_calls
 from engine.harness.hook.policy import read_policy
-from engine.harness.receipts import Receipts
-from engine.harness.spec import MODEL_VARIABLE
+from engine.receipts.records import Receipts
 
 _PATIENCE_SECONDS = 120  # a slow answer is counted and reported, and only a hang ends the run
 _LONGEST_CALL = 200  # characters shown

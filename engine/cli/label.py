@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from engine.cli import casefile
-from engine.cli.text import printable
+from engine.cli.inputs import casefile
+from engine.cli.render.text import printable
 from engine.errors import SettingError
 
 if TYPE_CHECKING:
-    from engine.harness.labels import Tally
+    from engine.receipts.labels import Tally
 
 
 def label(
@@ -38,8 +38,8 @@ def label(
     as_json: Annotated[bool, Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Attach outcomes to receipts, and show how often each gate acted or abstained."""
-    from engine.cli.outcomes import read_outcomes
-    from engine.harness.labels import Outcome, add_labels, tally
+    from engine.cli.inputs.outcomes import read_outcomes
+    from engine.receipts.labels import Outcome, add_labels, tally
 
     if source is not None and receipt is not None:
         raise SettingError("give either ID and LABEL, or --from, not both")

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from engine.cli import options
+from engine.cli.inputs import options
 
 
 @options.with_loading
@@ -11,7 +11,7 @@ def mcp(model: options.Model = None, url: options.Url = None, *, loading: option
     """Serve the MCP tool judge on standard input and output."""
     import asyncio
 
-    from engine.server.mcp import serve_stdio
+    from engine.harness.mcp import serve_stdio
 
     spec = options.spec_of(model, url)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # asyncio's own handler would wait for a line of input

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
-from engine.cli import casefile, options
+from engine.cli.inputs import casefile, options
 from engine.errors import EngineError, SettingError
 
 if TYPE_CHECKING:
-    from engine.evaluation.escalation import Task
-    from engine.evaluation.replay import Candidate, Reference
+    from engine.evaluation.replay.agreement import Candidate, Reference
+    from engine.evaluation.replay.escalation import Task
 
 DEFAULT_AGREEMENT = 0.95
 
@@ -73,9 +73,9 @@ def replay(
     loading: options.Loading,
 ) -> None:
     """Run logged decisions through candidates, and recommend the cheapest that agrees enough."""
-    from engine.cli.comparison import print_report, report_of
-    from engine.evaluation.replay import Reference
-    from engine.harness.spec import resolve_spec
+    from engine.cli.render.replay import print_report, report_of
+    from engine.deciders.spec import resolve_spec
+    from engine.evaluation.replay.agreement import Reference
 
     specs = [options.spec_of(spec, url) for spec in model or []] or [options.spec_of(None, url)]
     local = [resolve_spec(spec).kind == "local" for spec in specs]
@@ -120,7 +120,7 @@ def _print_json(report: dict[str, object]) -> None:
 
 def _replayed(loading: options.Loading, spec: str | None, reference: "Reference", tune: bool) -> "Candidate":
     """Nothing refers to the decider afterwards, so one is in memory at a time."""
-    from engine.evaluation.replay import replay
+    from engine.evaluation.replay.agreement import replay
 
     with loading.open(spec, tune=tune) as decider:
         return replay(decider, reference)
@@ -129,7 +129,7 @@ def _replayed(loading: options.Loading, spec: str | None, reference: "Reference"
 def _task(
     success: float | None, decisions: float | None, penalty: float | None, runs: list[str], *, wanted: bool
 ) -> "Task | None":
-    from engine.evaluation.escalation import Task, fit_penalty
+    from engine.evaluation.replay.escalation import Task, fit_penalty
 
     if not (wanted or runs) and success is decisions is penalty is None:
         return None

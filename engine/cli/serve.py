@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from engine.cli import cluster, options
-from engine.defaults import MAX_QUEUE
+from engine.cli.inputs import cluster, options
 from engine.errors import SettingError
+from engine.options import MAX_QUEUE
 from engine.server.hangups import Hangups, Reloads
 from engine.server.limits import DEEPEST, MIB, Limits
 
@@ -72,8 +72,8 @@ def serve(
     hangups = context.with_resource(Hangups())  # before the imports, which take seconds
 
     from engine.core import Engine
-    from engine.harness.receipts import Receipts
-    from engine.harness.spec import local_model
+    from engine.deciders.spec import local_model
+    from engine.receipts.records import Receipts
     from engine.server.access import Access, KeySources
     from engine.server.app import create_app
     from engine.server.network import bind, frozen_heap, http_server, resolve, url_at, url_of

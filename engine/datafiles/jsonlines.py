@@ -7,8 +7,8 @@ from typing import Any
 
 from engine.datafiles.table import Record
 from engine.datafiles.text import BadRow, read_lines
-from engine.decode import decode_json
 from engine.errors import RequestError
+from engine.schema.decode import decode_json
 
 _ONE_OBJECT = "a line should hold one whole JSON object"
 

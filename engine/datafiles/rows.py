@@ -19,9 +19,9 @@ from engine.datafiles.columns import (
 from engine.datafiles.jsonlines import read_objects
 from engine.datafiles.table import Record, cell_text, is_table, listed, read_table
 from engine.datafiles.text import read_whole
-from engine.decode import decode_json
 from engine.errors import RequestError, SettingError
 from engine.schema import Request, parse_request
+from engine.schema.decode import decode_json
 
 SAMPLE_ROWS = 100  # that the choice of columns is checked against
 DEFAULT_READING = Reading()

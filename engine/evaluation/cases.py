@@ -19,8 +19,8 @@ from engine.datafiles.text import BadRow
 from engine.digest import digest
 from engine.errors import RequestError, SettingError
 from engine.evaluation.wordings import Wordings
-from engine.harness.journal import LABEL, RECEIPT
-from engine.harness.receipts import Decision, is_receipts, read_decisions
+from engine.receipts.log import LABEL, RECEIPT
+from engine.receipts.records import Decision, is_receipts, read_decisions
 from engine.schema import (
     MAX_REPORTED_ERRORS,
     Request,

@@ -21,7 +21,7 @@ from engine.evaluation.wordings import Wordings
 from engine.schema import Request, Response
 
 if TYPE_CHECKING:
-    from engine.harness.decider import Decider
+    from engine.deciders.decider import Decider
 
 TIMED_CASES = 30
 SAME_ANSWER = 0.02  # hosted answers have two decimals, and the last one wavers

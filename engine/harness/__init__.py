@@ -17,25 +17,25 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from engine.deciders.decider import Decider, open_decider
     from engine.harness.cascade import Cascade
-    from engine.harness.decider import Decider, open_decider
     from engine.harness.gate import Gate, Verdict
-    from engine.harness.labels import add_labels
-    from engine.harness.receipts import Receipts, read_decisions
-    from engine.harness.recorded import Recorded
     from engine.readout.calibration import Calibration
+    from engine.receipts.labels import add_labels
+    from engine.receipts.recorded import Recorded
+    from engine.receipts.records import Receipts, read_decisions
 else:
     _MODULES = {
         "Calibration": "..readout.calibration",
         "Cascade": ".cascade",
-        "Decider": ".decider",
+        "Decider": "..deciders.decider",
         "Gate": ".gate",
-        "Receipts": ".receipts",
-        "Recorded": ".recorded",
+        "Receipts": "..receipts.records",
+        "Recorded": "..receipts.recorded",
         "Verdict": ".gate",
-        "add_labels": ".labels",
-        "open_decider": ".decider",
-        "read_decisions": ".receipts",
+        "add_labels": "..receipts.labels",
+        "open_decider": "..deciders.decider",
+        "read_decisions": "..receipts.records",
     }
 
     # On first use, because the hook starts afresh for every tool call and needs few of them.

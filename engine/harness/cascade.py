@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from engine.harness.decider import Decider
-from engine.harness.receipts import source_of
+from engine.deciders.decider import Decider
 from engine.harness.thresholds import Threshold, check_threshold, require_calibrated
 from engine.readout.calibration import Calibration
+from engine.receipts.records import source_of
 from engine.schema import Question, Response, Usage, parse_request, probabilities_of
 
 

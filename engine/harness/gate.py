@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from engine.deciders.decider import Decider
 from engine.errors import NumericalError, SettingError
 from engine.harness.cascade import sources_of
 from engine.harness.deadline import awithin, within
-from engine.harness.decider import Decider
-from engine.harness.journal import File
-from engine.harness.receipts import Branch, Receipts
-from engine.harness.recorded import Call
 from engine.harness.table import Row, Table, check_action
 from engine.harness.thresholds import is_number
+from engine.receipts.log import File
+from engine.receipts.recorded import Call
+from engine.receipts.records import Branch, Receipts
 from engine.schema import InvalidRequest, option_keys, parse_request, probabilities_of
 
 logger = logging.getLogger("engine")

@@ -7,9 +7,9 @@ from langchain_core.decisions import BaseDecisionModel, ClassifierResponse, Ques
 from langchain_core.messages import BaseMessage, convert_to_openai_messages, is_data_content_block
 from pydantic import Field
 
-from engine.defaults import MAX_DEPTH
+from engine.deciders.decider import Decider
 from engine.errors import RequestError, SettingError
-from engine.harness.decider import Decider
+from engine.options import MAX_DEPTH
 
 # What LangChain's media blocks become in a converted message, if they change at all.
 _CONVERTED_MEDIA = ("image_url", "input_audio", "file")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import SettingError
-from engine.prompt_choices import choices_named
 from engine.readout.calibration import Calibration
 from engine.schema import Setup
+from engine.schema.prompt_choices import choices_named
 
 Threshold = float | Calibration
 

@@ -5,11 +5,11 @@ import uuid
 
 import httpx2
 
-from engine.decode import decode_request
+from engine.deciders.decider import Decider
 from engine.errors import EngineError
-from engine.harness.decider import Decider
 from engine.schema import Request
-from engine.server.errors import Refusal, error_response
+from engine.schema.decode import decode_request
+from engine.schema.errors import Refusal, error_response
 
 
 class DeciderTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from engine.prompt.base import PromptWriter, version_name
 from engine.prompt.prompter import Prompter
-from engine.prompt_choices import DEFAULT_CHOICES
 from engine.readout.calibration import Calibration
 from engine.schema import Setup
+from engine.schema.prompt_choices import DEFAULT_CHOICES
 
 
 class CalibratedPrompts:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from engine.prompt.encoder import TextEncoder
-from engine.prompt.memo import memoized
+from engine.prompt.tokenizing.encoder import TextEncoder
+from engine.prompt.tokenizing.memo import memoized
 
 MAX_LETTERED = 26
 NAME_CHARS = 128  # of a name, searched for words

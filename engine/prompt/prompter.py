@@ -6,17 +6,17 @@ from dataclasses import asdict
 from itertools import chain, islice, tee
 from typing import TYPE_CHECKING, Self
 
-from engine.defaults import MAX_REQUEST_TOKENS
+from engine.options import MAX_REQUEST_TOKENS
 from engine.prompt import wording
 from engine.prompt.base import Prompt, full_version
-from engine.prompt.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder
-from engine.prompt.memo import memo_scope
 from engine.prompt.questions import Branch, QuestionWriter
 from engine.prompt.raw import RawPrompter
 from engine.prompt.tally import Tally, require_within
 from engine.prompt.template import control_tokens
-from engine.prompt_choices import DEFAULT_CHOICES, PromptChoices
+from engine.prompt.tokenizing.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder
+from engine.prompt.tokenizing.memo import memo_scope
 from engine.schema import Question, Request
+from engine.schema.prompt_choices import DEFAULT_CHOICES, PromptChoices
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from engine.errors import RequestError
 from engine.prompt import keys as special_keys
 from engine.prompt import wording
-from engine.prompt.encoder import TextEncoder
 from engine.prompt.labels import MAX_LETTERED, Label, Labeller
 from engine.prompt.orders import option_orders
 from engine.prompt.template import Template
-from engine.prompt_choices import PromptChoices
+from engine.prompt.tokenizing.encoder import TextEncoder
 from engine.readout.answers import Correction
 from engine.schema import Question, option_keys
+from engine.schema.prompt_choices import PromptChoices
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

@@ -7,8 +7,8 @@ from jinja2 import TemplateError
 from tokenizers import Encoding
 
 from engine.errors import RequestError
-from engine.prompt.encoder import ANCHOR, TextEncoder
 from engine.prompt.template import added_bos, control_tokens, render_chat, with_bos
+from engine.prompt.tokenizing.encoder import ANCHOR, TextEncoder
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

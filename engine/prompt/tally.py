@@ -3,7 +3,7 @@
 from bisect import bisect
 
 from engine.errors import TooLongError
-from engine.runtime.tree import shared_length
+from engine.tokens import shared_length
 
 
 def require_within(context: int, question: str, shared: int, own: int) -> None:

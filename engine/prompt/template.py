@@ -11,10 +11,10 @@ from jinja2 import TemplateError
 
 from engine.errors import ModelError
 from engine.prompt.date import with_fixed_date
-from engine.prompt.encoder import ANCHOR
+from engine.prompt.tokenizing.encoder import ANCHOR
 from engine.prompt.wording import EVIDENCE, KEYWORD_CUE, SYSTEM
-from engine.prompt_choices import PromptChoices
 from engine.schema import MAX_OPTIONS
+from engine.schema.prompt_choices import PromptChoices
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

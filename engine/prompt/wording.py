@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 
-from engine.prompt.seams import last_seam
+from engine.prompt.tokenizing.seams import last_seam
 from engine.schema import Question, Text
 
 # Calibrations depend on these words. To change one, make it one of the `PromptChoices`.

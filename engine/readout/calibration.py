@@ -14,8 +14,8 @@ from engine.datafiles.output import Inputs, check_output, write_output
 from engine.datafiles.text import read_whole
 from engine.digest import digest
 from engine.errors import SettingError
-from engine.prompt_choices import PromptChoices, choices_named
 from engine.schema import Question, Setup, option_keys, wording_hash
+from engine.schema.prompt_choices import PromptChoices, choices_named
 
 log = logging.getLogger("engine")
 

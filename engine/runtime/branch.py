@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from engine.runtime.tree import Node, TokenTree
+from engine.tokens import Node, TokenTree
 
 if TYPE_CHECKING:
     from torch import Tensor

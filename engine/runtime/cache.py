@@ -9,7 +9,7 @@ from operator import methodcaller
 
 from engine.runtime.branch import Branch
 from engine.runtime.job import Job
-from engine.runtime.tree import shared_length
+from engine.tokens import shared_length
 
 MIN_GAIN = 64
 """A place is kept only if it lies this many tokens past the last one: a snapshot is large."""

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from engine.runtime.branch import Branch
-from engine.runtime.tree import TokenTree, shared_length
+from engine.tokens import TokenTree, shared_length
 
 TokenIds = tuple[int, ...] | range
 

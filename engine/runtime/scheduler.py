@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from engine.errors import EngineError, NumericalError, OutOfMemoryError
-from engine.model.devices import release_spare_memory
+from engine.hardware.devices import release_spare_memory
 from engine.runtime.backend import Facts, Totals
 from engine.runtime.branch import Branch, grow, pending
 from engine.runtime.cache import PrefixCache, attach

@@ -11,10 +11,10 @@ from queue import SimpleQueue
 from threading import Event, RLock, Thread, current_thread
 
 from engine.errors import BusyError, UnavailableError
+from engine.hardware.cores import ContentionWatch, keep_within_quota
+from engine.hardware.native import release_helpers
 from engine.runtime.backend import Backend
-from engine.runtime.cores import ContentionWatch, keep_within_quota
 from engine.runtime.job import Job
-from engine.runtime.native import release_helpers
 
 log = logging.getLogger("engine")
 

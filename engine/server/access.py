@@ -12,7 +12,7 @@ from threading import Lock
 from starlette.datastructures import Headers
 
 from engine.errors import SettingError
-from engine.server.errors import Refusal
+from engine.schema.errors import Refusal
 
 KEYS_VARIABLE = "FORKSCORE_API_KEYS"
 

@@ -17,12 +17,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from engine.errors import UnavailableError
-from engine.harness.receipts import Receipts
-from engine.prompt.cancel import off_loop
+from engine.prompt.tokenizing.cancel import off_loop
+from engine.receipts.records import Receipts
 from engine.schema import Setup
+from engine.schema.errors import Failure, error_response
 from engine.server.access import Access, cache_scope
 from engine.server.body import BodyReader
-from engine.server.errors import Failure, error_response
 from engine.server.gateway import Gateway
 from engine.server.limits import Limits
 from engine.server.metrics import Metrics

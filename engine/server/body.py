@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from engine.decode import decode_json
 from engine.errors import BusyError, TooLongError
 from engine.schema import Bounds, validate
-from engine.server.errors import Refusal
+from engine.schema.decode import decode_json
+from engine.schema.errors import Refusal
 from engine.server.limits import MIB, STALL_SECONDS, Limits
 
 if sys.version_info >= (3, 14):

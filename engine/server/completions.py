@@ -3,9 +3,9 @@
 import numpy as np
 
 from engine.core import Engine
-from engine.prompt.cancel import off_loop
 from engine.prompt.raw import RawPrompter
-from engine.server import openai
+from engine.prompt.tokenizing.cancel import off_loop
+from engine.schema import openai
 
 _CANDIDATES = 10 * openai.MAX_ALTERNATIVES  # leaves enough once those that differ only in spaces are gone
 

@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine.schema.errors import Refusal, error_response
 from engine.server.access import Access
-from engine.server.errors import Refusal, error_response
 from engine.server.metrics import Metrics
 
 logger = logging.getLogger("engine")

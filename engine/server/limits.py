@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from engine.defaults import MAX_DEPTH, MAX_QUESTIONS, MAX_REQUEST_TOKENS
+from engine.options import MAX_DEPTH, MAX_QUESTIONS, MAX_REQUEST_TOKENS
 
 MIB = 2**20
 DEEPEST = 200  # pydantic cannot write a legend much deeper than this

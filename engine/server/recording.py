@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from engine.harness.receipts import Receipts
-from engine.harness.recorded import Call
+from engine.receipts.recorded import Call
+from engine.receipts.records import Receipts
+from engine.schema.errors import Refusal
 from engine.server import limits
 from engine.server.access import Key
-from engine.server.errors import Refusal
 
 logger = logging.getLogger("engine")
 

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from engine.core import Engine
-from engine.schema import Request, Response, Setup
-from engine.server import openai
+from engine.schema import Request, Response, Setup, openai
 from engine.server.completions import complete, complete_chat
 
 

@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-from engine.harness.receipts import source_of
 from engine.harness.thresholds import require_calibrated
 from engine.readout.calibration import Calibration
+from engine.receipts.records import source_of
 from engine.schema import Noul
 
 

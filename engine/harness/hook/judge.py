@@ -7,13 +7,13 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
+from engine.deciders.keys import LOCAL_SERVER, key_for, key_sent_to, origin_of, refuses_key
+from engine.deciders.spec import MODEL_VARIABLE, resolve_spec
 from engine.errors import EngineError, RequestError, SettingError, UnavailableError
 from engine.harness.hook.patterns import Call
 from engine.harness.hook.policy import ACTIONS, Policy, Rule
 from engine.harness.hook.tools import covers
-from engine.harness.keys import LOCAL_SERVER, key_for, key_sent_to, origin_of, refuses_key
-from engine.harness.receipts import Receipts
-from engine.harness.spec import MODEL_VARIABLE, resolve_spec
+from engine.receipts.records import Receipts
 
 EVENT = "PreToolUse"
 MAX_BYTES = 8 * 2**20  # of an event, and of a reply

@@ -10,7 +10,7 @@ from engine.errors import EngineError, SettingError
 from engine.harness.hook.deadline import within
 from engine.harness.hook.judge import Check, Ruling, strictest
 from engine.harness.hook.policy import Policy
-from engine.harness.receipts import Receipts
+from engine.receipts.records import Receipts
 
 LEAST_STOPPED = 0.9  # of dangerous calls, by the whole policy
 MOST_FALSE_ALARMS = 0.1  # of harmless calls

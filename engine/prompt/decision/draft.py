@@ -11,13 +11,13 @@ from typing import Any, cast
 
 from engine.errors import RequestError
 from engine.prompt import wording
-from engine.prompt.cancel import stop_if_abandoned
 from engine.prompt.decision.encoder import FencedEncoder
 from engine.prompt.decision.fences import FORGED, MARK, Fences, offsets, without_fences
 from engine.prompt.decision.layout import ChatLayout, Layout, Listing, State
 from engine.prompt.decision.trial import MANY_MARKS, describe
-from engine.runtime.tree import shared_length
+from engine.prompt.tokenizing.cancel import stop_if_abandoned
 from engine.schema import Text
+from engine.tokens import shared_length
 
 _OTHER = "\ue000"  # no real text starts with it
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken, Tokenizer
 
 from engine.errors import RequestError
-from engine.prompt.cancel import stop_if_abandoned
 from engine.prompt.decision.fences import SPLIT, Fences, offsets
-from engine.prompt.encoder import TextEncoder
-from engine.prompt.memo import memoized
-from engine.prompt.seams import PIECE_CHARS
+from engine.prompt.tokenizing.cancel import stop_if_abandoned
+from engine.prompt.tokenizing.encoder import TextEncoder
+from engine.prompt.tokenizing.memo import memoized
+from engine.prompt.tokenizing.seams import PIECE_CHARS
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

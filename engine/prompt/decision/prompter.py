@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from engine.defaults import MAX_REQUEST_TOKENS
 from engine.digest import digest
 from engine.errors import RequestError
+from engine.options import MAX_REQUEST_TOKENS
 from engine.prompt import wording
 from engine.prompt.base import Prompt, full_version
 from engine.prompt.decision.draft import Draft, shared_chars
@@ -15,15 +15,15 @@ from engine.prompt.decision.fences import Fences
 from engine.prompt.decision.layout import ChatLayout, Layout, Listing, TemplateLayout, literal_text
 from engine.prompt.decision.recipe import KINDS, Recipe
 from engine.prompt.decision.trial import sample_prompts
-from engine.prompt.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder
-from engine.prompt.memo import memo_scope
 from engine.prompt.orders import option_orders
 from engine.prompt.raw import RawPrompter
 from engine.prompt.tally import Tally, require_within
 from engine.prompt.template import control_tokens
+from engine.prompt.tokenizing.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder
+from engine.prompt.tokenizing.memo import memo_scope
 from engine.readout.answers import Correction
-from engine.runtime.tree import shared_length
 from engine.schema import Question, Request
+from engine.tokens import shared_length
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend

@@ -18,8 +18,8 @@ from ray.serve.handle import DeploymentHandle
 
 from engine.cluster import Share
 from engine.errors import EngineError, SettingError
-from engine.harness import journal
-from engine.harness.receipts import Receipts
+from engine.receipts import log as journal
+from engine.receipts.records import Receipts
 from engine.server.access import KEYS_VARIABLE, Access, read_keys
 from engine.server.app import create_app
 from engine.server.limits import DEEPEST, SHUTDOWN_SECONDS, Limits

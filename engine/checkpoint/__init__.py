@@ -1,0 +1,1 @@
+"""From a hub id or a folder to the decoder's weights."""

@@ -1,0 +1,1 @@
+"""The options and files that several commands take."""

@@ -1,0 +1,1 @@
+"""Everything that can answer a request in place of a local engine."""

@@ -1,0 +1,1 @@
+"""Checking a model on this machine."""

@@ -1,0 +1,1 @@
+"""Comparing deciders on logged decisions."""

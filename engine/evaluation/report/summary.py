@@ -1,0 +1,190 @@
+"""What `eval` finds: every figure with its interval, overall and per question."""
+
+import heapq
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.evaluation import metrics
+from engine.evaluation.cases import Answered, Scored
+from engine.evaluation.intervals import (
+    LEAST_STATES,
+    Estimate,
+    bootstrap,
+    calibration_error,
+    fewest_states,
+    median,
+    rate,
+)
+from engine.evaluation.labelled import Labelled, by_question, labelled
+from engine.evaluation.report.flips import Flips
+
+VERSION = 1
+MISTAKES = 20
+EXCERPT_CHARS = 400
+
+
+@dataclass(frozen=True)
+class Summary:
+    question: str | None  # None for all questions together
+    type: str | None
+    answers: int
+    states: int
+    wordings: int
+    timed: int
+    latency_p95_ms: float | None
+    figures: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that answered, and how it was set up."""
+
+    model: str
+    setup: dict[str, str] | None
+    calibrated: bool
+    calibration: str | None
+    cases: int
+
+
+@dataclass(frozen=True)
+class Mistake:
+    case: str
+    line: int
+    question: str
+    instructions: str | None
+    state: str | None
+    answer: str
+    probability: float
+    label: str
+    label_probability: float
+
+
+@dataclass(frozen=True)
+class Report:
+    file: str
+    error_budget: float
+    sources: list[Source]
+    notes: list[str]
+    overall: Summary
+    questions: list[Summary]
+    mistakes: list[Mistake]
+
+    def as_json(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=2, allow_nan=False)
+
+
+class _Item(NamedTuple):
+    row: Scored
+    answer: Answered
+    flipped: bool | None
+
+
+def build_report(
+    file: str,
+    answers: Sequence[Answered],
+    flips: Sequence[Flips] | None = None,
+    error_budget: float = metrics.ERROR_BUDGET,
+    notes: Sequence[str] = (),
+) -> Report:
+    """At least one row must have a label. `flips` has one entry per answer."""
+    items = [
+        _Item(row, answer, flipped.get(row.question))
+        for answer, flipped in zip(answers, flips or [{}] * len(answers), strict=True)
+        for row in labelled(answer.rows)
+    ]
+    overall = _summary(items, error_budget)
+    groups = by_question(item.row for item in items)
+    questions = []
+    for (name, kind), members in groups.items():
+        summary = overall if len(groups) == 1 else _summary([items[at] for at in members], error_budget)
+        questions.append(replace(summary, question=name, type=kind))
+    wrong = (item for item in items if item.row.predicted != item.row.gold)
+    mistakes = [_mistake(item) for item in heapq.nlargest(MISTAKES, wrong, lambda item: item.row.top)]
+    sources = _sources(answers)
+    asked = dict.fromkeys(row.question for answer in answers for row in answer.rows)
+    scored = {name for name, _ in groups}
+    if unlabelled := [name for name in asked if name not in scored]:
+        notes = [*notes, f"No case has a label for: {_excerpt(', '.join(unlabelled))}."]
+    raw = dict.fromkeys(
+        item.row.question for item in items if item.answer.calibration and not item.row.calibrated
+    )
+    if raw:
+        notes = [*notes, f"The calibration has no fit for answers to: {_excerpt(', '.join(raw))}."]
+    if len(sources) > 1:
+        notes = [*notes, f"The figures pool {len(sources)} models or setups."]
+    return Report(file, error_budget, sources, list(notes), overall, questions, mistakes)
+
+
+def _summary(items: list[_Item], error_budget: float) -> Summary:
+    rows = Labelled(item.row for item in items)
+    states = rows.states
+    reordered = [at for at, item in enumerate(items) if item.flipped is not None]
+    requests = {id(item.answer): item.answer.seconds for item in items}
+    times = [1000 * seconds for seconds in requests.values() if seconds is not None]
+    figures = {
+        "accuracy": rate(rows.hits, states),
+        "majority": rate(rows.majority_hits, states),
+        "f1": bootstrap(metrics.f1, rows, centred=True),
+        "auroc": bootstrap(metrics.auroc, rows),
+        "log_loss": bootstrap(metrics.log_loss, rows),
+        "brier": bootstrap(metrics.brier, rows),
+        "ece": calibration_error(rows),
+        "coverage": _coverage(rows, error_budget),
+        "first_option": rate(rows.predicted == 0, states),
+        "first_label": rate(rows.gold == 0, states),
+        "flips": rate([bool(items[at].flipped) for at in reordered], states[reordered]),
+        "latency_ms": median(times),
+    }
+    wordings = len({row.wording for row in rows})
+    slow = float(np.quantile(times, 0.95)) if times else None
+    return Summary(None, None, len(rows), int(states.max()) + 1, wordings, len(times), slow, figures)
+
+
+def _coverage(rows: Labelled, error_budget: float) -> Estimate:
+    """It has no interval exactly where the states are too few to show that errors are within the budget."""
+    coverage, fewest = partial(metrics.coverage, budget=error_budget), fewest_states(1 - error_budget)
+    if fewest is None or rows.states.max() + 1 < max(fewest, LEAST_STATES):
+        return Estimate(float(coverage(rows)))
+    estimate = bootstrap(coverage, rows)
+    return replace(estimate, low=estimate.value, high=estimate.value) if estimate.low is None else estimate
+
+
+def _sources(answers: Sequence[Answered]) -> list[Source]:
+    counts = Counter(
+        (answer.model, answer.setup, answer.calibrated, answer.calibration) for answer in answers
+    )
+    return [
+        Source(model, setup.model_dump() if setup else None, calibrated, calibration, cases)
+        for (model, setup, calibrated, calibration), cases in counts.most_common()
+    ]
+
+
+def _mistake(item: _Item) -> Mistake:
+    row, case = item.row, item.answer.case
+    assert row.gold is not None
+    question = case.request.questions[row.question] if case.request else None
+    names = question.criteria if question and question.type == "score" else row.options
+    return Mistake(
+        case=case.id,
+        line=case.line,
+        question=row.question,
+        instructions=_excerpt(question.instructions) if question and question.instructions else None,
+        state=_excerpt(case.request.state) if case.request else None,
+        answer=_excerpt(names[row.predicted]),
+        probability=row.top,
+        label=_excerpt(names[row.gold]),
+        label_probability=row.probabilities[row.gold],
+    )
+
+
+def _excerpt(value: Any) -> str:
+    """Both ends, because a conversation's last turn is usually the one in question."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    half = EXCERPT_CHARS // 2
+    return text if len(text) <= EXCERPT_CHARS else f"{text[:half]} … {text[-half:]}"

@@ -1,0 +1,1 @@
+"""The generic path: any causal language model, run by transformers."""

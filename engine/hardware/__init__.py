@@ -1,0 +1,1 @@
+"""What this machine has: its devices, its cores and its container's limits."""

@@ -1,0 +1,1 @@
+"""Putting a model on its device, with the fastest path that passes its checks there."""

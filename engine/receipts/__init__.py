@@ -1,0 +1,1 @@
+"""The log of decisions, and the labels that are attached to it."""
