@@ -153,7 +153,9 @@ def test_the_self_check_reaches_the_kernel_for_few_queries_over_many_keys(tmp_pa
     def faulty(q, k, *rest):
         return sdpa(q, k, *rest) * (2 if q.shape[2] <= 8 and k.shape[2] >= 1024 else 1)
 
-    monkeypatch.setattr("engine_kernels.attention.F", SimpleNamespace(scaled_dot_product_attention=faulty))
+    monkeypatch.setattr(
+        "engine_kernels.reference.attention.F", SimpleNamespace(scaled_dot_product_attention=faulty)
+    )
     with pytest.raises(ModelError, match="attend is off"):
         check_against_cpu(decoder)
 

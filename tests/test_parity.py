@@ -18,7 +18,8 @@ from models import (
     unforked,
 )
 
-from engine_kernels import Kernels, convolution, cpu
+from engine_kernels import Kernels, cpu
+from engine_kernels.reference import convolution
 
 TOLERANCE = 1e-3
 PATHS = {"portable": Kernels(), "cpu": cpu.cpu_kernels(torch.float32, prepack=True)}

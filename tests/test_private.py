@@ -12,7 +12,8 @@ from vocabularies import INST, save, sentencepiece, unigram
 from engine import Engine
 from engine.prompt.decision import sandbox
 from engine.prompt.tokenizing import tokenizer
-from engine_kernels import cpu, private, rotated
+from engine_kernels import cpu, private
+from engine_kernels.quant import row as rotated
 
 OPERATORS = [
     ("mkldnn", "_reorder_linear_weight", None),

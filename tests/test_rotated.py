@@ -11,9 +11,11 @@ from engine import Engine, ModelError, NumericalError
 from engine.checkpoint import memory as fit
 from engine.checkpoint.tensors import stored_tensors
 from engine.loading import settings
-from engine_kernels import Kernels, cpu_int8, rotated
+from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
-from engine_kernels.rotated import Rotated
+from engine_kernels.cpu import int8 as cpu_int8
+from engine_kernels.quant import row as rotated
+from engine_kernels.quant.row import Rotated
 
 # Many, because the drift of a few is mostly chance.
 PROMPTS = [prompt for seed in range(6) for prompt in forked_prompts(40, [1, 5, 12, 33] * 2, seed)]

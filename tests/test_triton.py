@@ -14,10 +14,10 @@ from engine.model.decoder import Decoder
 from engine.runtime.graphs import Graphs, Limits, Recorder
 from engine.runtime.runner import Runner
 from engine_kernels import Kernels
-from engine_kernels.compact import Compact
 from engine_kernels.cuda import Chip, triton_kernels
-from engine_kernels.experts import Experts, stack
 from engine_kernels.layout import LONG_PAST, TAIL, Capacity, Layout, Run, tabulate
+from engine_kernels.quant.block import Compact
+from engine_kernels.reference.experts import Experts, stack
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"

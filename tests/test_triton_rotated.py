@@ -17,9 +17,9 @@ from triton.runtime import interpreter
 from engine.errors import ModelError
 from engine.loading.selfcheck import check_kernels
 from engine.model.decoder import Decoder
-from engine_kernels import rotated
 from engine_kernels.cuda import Chip, rotated_matmul, with_rotated
-from engine_kernels.rotated import Rotated
+from engine_kernels.quant import row as rotated
+from engine_kernels.quant.row import Rotated
 
 CODES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 each_form = pytest.mark.parametrize("form", [needing(form) for form in CODES])

@@ -23,12 +23,12 @@ from engine.checkpoint.loader import Loader
 from engine.checkpoint.quantized import EIGHT_BIT
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
-from engine_kernels.compact import Compact
 from engine_kernels.cuda import Chip, triton_kernels, with_rotated
 from engine_kernels.cuda.compact import expand
-from engine_kernels.experts import stack
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
-from engine_kernels.matmul import add_linear
+from engine_kernels.quant.block import Compact
+from engine_kernels.reference.experts import stack
+from engine_kernels.reference.matmul import add_linear
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that a program may ask
 SIZES = (64, 64), (16, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles

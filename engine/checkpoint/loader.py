@@ -12,9 +12,9 @@ from engine.checkpoint.tensors import Checkpoint
 from engine.model.config import Config, DeltaConfig, MoeConfig
 from engine.model.weights import Attention, DeltaNet, Layer, Mixture, Mlp, Weights
 from engine_kernels import Kernels
-from engine_kernels.compact import Matrix, Part, expand, join, parts_of
-from engine_kernels.experts import Experts
 from engine_kernels.layout import TAIL
+from engine_kernels.quant.block import Matrix, Part, expand, join, parts_of
+from engine_kernels.reference.experts import Experts
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from engine.checkpoint.tensors import Checkpoint
 from engine.errors import ModelError
-from engine_kernels.compact import Compact, Part, expand, join
 from engine_kernels.private import try_private
+from engine_kernels.quant.block import Compact, Part, expand, join
 
 NF4_BLOCK = 64
 # The code of the MLPs' down projections. The others are int8 in both forms: fp8 would double the drift.

@@ -18,7 +18,7 @@ from engine.tokens import TokenTree
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
 from engine_kernels.layout import LONG_PAST
-from engine_kernels.rotated import Rotated
+from engine_kernels.quant.row import Rotated
 
 # Relative RMS error of one operator. Rounding stays several times below these; a fault lies far above.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}

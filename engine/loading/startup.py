@@ -25,7 +25,7 @@ from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_fallback, cpu_kernels
-from engine_kernels.rotated import with_rotated
+from engine_kernels.quant.row import with_rotated
 
 log = logging.getLogger("engine")
 

@@ -10,7 +10,7 @@ from engine.model.config import Config, DeltaConfig
 from engine.model.weights import Attention, DeltaNet, Mixture, Weights
 from engine_kernels import Kernels
 from engine_kernels.layout import TAIL, Layout
-from engine_kernels.norm import rms_norm
+from engine_kernels.reference.norm import rms_norm
 
 _HEAD_BLOCK = 8192  # rows of the head held in fp32 at once
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, is_dataclass
 import torch
 from torch import Tensor
 
-from engine_kernels.compact import Compact, Matrix
-from engine_kernels.experts import Experts
-from engine_kernels.rotated import Rotated
+from engine_kernels.quant.block import Compact, Matrix
+from engine_kernels.quant.row import Rotated
+from engine_kernels.reference.experts import Experts
 
 
 @dataclass(frozen=True)

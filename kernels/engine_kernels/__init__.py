@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine_kernels.attention import attend
-from engine_kernels.convolution import convolve
-from engine_kernels.delta import delta_rule
-from engine_kernels.experts import Stack, add_experts, stack
-from engine_kernels.matmul import add_linear, linear, pack, swiglu
-from engine_kernels.norm import gated_norm, normalize
-from engine_kernels.rope import rotate
+from engine_kernels.reference.attention import attend
+from engine_kernels.reference.convolution import convolve
+from engine_kernels.reference.delta import delta_rule
+from engine_kernels.reference.experts import Stack, add_experts, stack
+from engine_kernels.reference.matmul import add_linear, linear, pack, swiglu
+from engine_kernels.reference.norm import gated_norm, normalize
+from engine_kernels.reference.rope import rotate
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from engine_kernels.cuda.matmul import add_linear, linear, swiglu
 from engine_kernels.cuda.norm import gated_norm, normalize
 from engine_kernels.cuda.rope import rotate
 from engine_kernels.cuda.rotated import with_rotated
-from engine_kernels.experts import add_experts as add_experts_in_turn
+from engine_kernels.reference.experts import add_experts as add_experts_in_turn
 
 __all__ = ["Chip", "triton_kernels", "with_rotated"]
 

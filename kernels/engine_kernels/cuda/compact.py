@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels import compact
-from engine_kernels.compact import Compact, Part
 from engine_kernels.cuda.common import Block, Pointer, Scalar
+from engine_kernels.quant import block as compact
+from engine_kernels.quant.block import Compact, Part
 
 _ROWS = 64
 

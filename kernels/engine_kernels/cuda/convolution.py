@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels.convolution import L2_EPS
 from engine_kernels.cuda.common import Pointer, Scalar, chunk_programs, silu
 from engine_kernels.layout import CHUNK, TAIL, Layout
+from engine_kernels.reference.convolution import L2_EPS
 
 _TILES = {"ROWS": 8, "HEADS": 4}
 

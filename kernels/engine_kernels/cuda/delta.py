@@ -1,4 +1,4 @@
-"""The gated delta rule over a tree; `engine_kernels.delta` derives the chunked form.
+"""The gated delta rule over a tree; `engine_kernels.reference.delta` derives the chunked form.
 
 One launch prepares every chunk. The next scans the runs that others continue, in order, and the last
 scans all the leaves side by side, each reading its parent's state in place.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine_kernels.cuda.common import Chip, Pointer, Scalar, dot, silu
 from engine_kernels.cuda.compact import load_tile, tile_arguments
-from engine_kernels.experts import Experts, Stack
+from engine_kernels.reference.experts import Experts, Stack
 
 
 def add_experts(residual: Tensor, x: Tensor, scores: Tensor, experts: Experts, *, chip: Chip) -> Tensor:

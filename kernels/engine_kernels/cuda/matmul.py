@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from engine_kernels.compact import Matrix
 from engine_kernels.cuda.common import Chip, Pointer, Scalar, banded, silu
 from engine_kernels.cuda.compact import expand
+from engine_kernels.quant.block import Matrix
 
 _TILE, _DEPTH = 128, 64
 _MIN_WAVES = 3.5  # with fewer tiles per processor, cuBLAS's choice of tiles gains more than the fusion

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels import Kernels, rotated
+from engine_kernels import Kernels
 from engine_kernels.cuda.common import Chip, Pointer, Scalar, dot
 from engine_kernels.cuda.rotated_matmul import multiply, swiglu
+from engine_kernels.quant import row as rotated
 
 
 def with_rotated(kernels: Kernels, dtype: torch.dtype, chip: Chip) -> Kernels:

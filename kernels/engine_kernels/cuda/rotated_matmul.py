@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine_kernels.cuda.common import Block, Chip, Pointer, Scalar, banded, silu
-from engine_kernels.rotated import Rotated
+from engine_kernels.quant.row import Rotated
 
 _DEPTH = 128
 _ALIGNED = 16  # a descriptor's rows start at multiples of this many bytes

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine_kernels.norm import rms_norm
+from engine_kernels.reference.norm import rms_norm
 
 
 def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor) -> Tensor:

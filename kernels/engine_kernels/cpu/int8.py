@@ -5,9 +5,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from engine_kernels import Kernels, matmul, rotated
+from engine_kernels import Kernels
 from engine_kernels.private import try_private
-from engine_kernels.rotated import Rotated
+from engine_kernels.quant import row as rotated
+from engine_kernels.quant.row import Rotated
+from engine_kernels.reference import matmul
 
 _TYPICAL_ROWS = 512
 

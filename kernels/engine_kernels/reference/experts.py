@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from engine_kernels.compact import Compact, Matrix, Part, form_of
-from engine_kernels.matmul import activate, linear
+from engine_kernels.quant.block import Compact, Matrix, Part, form_of
+from engine_kernels.reference.matmul import activate, linear
 
 Stack = Part | list[Matrix]
 """A matrix per expert: [E, out, in], or a list."""

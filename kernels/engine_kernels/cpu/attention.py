@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_kernels.attention import apply_gate
 from engine_kernels.layout import Layout, Run
+from engine_kernels.reference.attention import apply_gate
 
 _ROWS = 128
 _ALIGNED = 32  # keys; the softmax is slow on a ragged end

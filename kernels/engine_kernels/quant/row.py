@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine_kernels import Kernels, matmul, norm
+from engine_kernels import Kernels
+from engine_kernels.reference import matmul, norm
 
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}  # of each kind of code
 TINY = 1e-30  # the scale of a row of zeros

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine_kernels.compact import Matrix, expand
+from engine_kernels.quant.block import Matrix, expand
 
 
 def pack(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engine_kernels import Kernels, attention, convolution, cpu_attention, delta, experts, matmul
-from engine_kernels.compact import Compact, Matrix, expand, parts_of
-from engine_kernels.cpu_int8 import int8_fault, with_int8
+from engine_kernels import Kernels
+from engine_kernels.cpu import attention as cpu_attention
+from engine_kernels.cpu.int8 import int8_fault, with_int8
 from engine_kernels.layout import TAIL, Layout
 from engine_kernels.private import try_private
+from engine_kernels.quant.block import Compact, Matrix, expand, parts_of
+from engine_kernels.reference import attention, convolution, delta, experts, matmul
 
 _TYPICAL_ROWS = 512
 _WIDENED_ROWS = 512

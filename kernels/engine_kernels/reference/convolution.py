@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_kernels.layout import TAIL, Layout
-from engine_kernels.norm import squared_length
+from engine_kernels.reference.norm import squared_length
 
 L2_EPS = 1e-6
 _ROWS = 512  # in fp32 at once
