@@ -3,9 +3,9 @@ import os
 import pytest
 import torch
 from huggingface_hub.constants import HF_HOME
-from skips import pytest_addoption, pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 from engine import Engine
+from tests.support.skips import pytest_addoption, pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,0 +1,115 @@
+"""A refusal names its cause: the form of a file, or why a key was not sent."""
+
+import bz2
+import gzip
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from engine import SettingError
+from engine.cli import app
+from engine.evaluation.cases import read_cases
+from engine.harness.hook.measure import read_calls
+from engine.harness.hook.policy import read_policy
+from engine.readout.calibration import Calibration
+from engine.receipts.labels import tally
+from engine.receipts.records import Receipts
+from engine.server.access import Access
+from tests.support.remote import QUESTIONS, STATE, connect, plain_environment, server, stack  # noqa: F401
+from tests.support.serving import serving, tiny_engine, url
+
+CASE = json.dumps({"state": STATE, "questions": QUESTIONS, "gold": {"leak": True}})
+
+
+def workbook():
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
+    return data.getvalue()
+
+
+FORMS = {"xlsx": workbook(), "gzip": gzip.compress(CASE.encode()), "bzip2": bz2.compress(CASE.encode())}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    Path("questions.json").write_text(json.dumps(QUESTIONS))
+    Path("cases.jsonl").write_text(CASE)
+    Receipts("receipts.jsonl", keep_state=True).write(STATE, QUESTIONS, None, decider="null", seconds=0)
+
+
+def failure(command, piped=None):
+    result = CliRunner().invoke(app, command.split(), piped)
+    assert result.exit_code == 1
+    return f"{result.exception} {result.output}"
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["in.bin", "in.jsonl", "in.csv", "in.parquet"])
+def test_every_command_names_a_workbook_or_a_compressed_file(form, name):
+    Path(name).write_bytes(FORMS[form])
+    for command in ("eval", "calibrate", "replay", "batch --out out.jsonl"):
+        assert form in failure(f"{command} {name} --questions questions.json --model null")
+        assert form in failure(f"{command} cases.jsonl --questions {name} --model null")
+    assert form in failure(f"ask {name} --model null")
+    assert form in failure("ask --model null", FORMS[form])
+    assert form in failure(f"label {name}")
+    assert form in failure(f"label receipts.jsonl --from {name}")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("read", [Calibration.load, read_policy, read_calls])
+def test_so_do_the_readers_of_other_files(form, read):
+    Path("in.bin").write_bytes(FORMS[form])
+    with pytest.raises(SettingError, match=form):
+        list(read(Path("in.bin")))
+
+
+def test_receipts_in_another_encoding_or_among_cases_are_not_taken_for_cases():
+    receipts = Path("receipts.jsonl").read_text()
+    Path("wide.jsonl").write_text(receipts, encoding="utf-16")
+    with pytest.raises(SettingError, match="UTF-16"):
+        tally("wide.jsonl")
+    assert "this is a receipt" in failure("eval wide.jsonl --encoding utf-16")
+    Path("mixed.jsonl").write_text(f"{CASE}\n{receipts}")
+    with pytest.raises(SettingError, match="line 2: this is a receipt"):
+        read_cases("mixed.jsonl")
+
+
+def test_a_right_key_that_is_kept_for_another_origin_is_not_called_wrong(monkeypatch):
+    monkeypatch.setenv("FORKSCORE_API_KEY", "secret")
+    with serving(tiny_engine(), Access(keys=("secret",))) as client:
+        for command in ("ask", "eval", "calibrate", "replay", "batch --out out.jsonl"):
+            said = failure(f"{command} cases.jsonl --url {url(client)}")
+            assert "FORKSCORE_API_ORIGIN is unset" in said and f"FORKSCORE_API_ORIGIN={url(client)}" in said
+            assert "wrong" not in said and "secret" not in said
+
+
+@pytest.mark.parametrize("kind", ["", "chat:m@", "logprobs:m@"])
+def test_a_refusal_says_which_key_was_sent_or_why_none_was(server, connect, monkeypatch, kind):
+    strict = server(lambda _: (401, {"error": "the API key is wrong"}, {}))
+
+    def refusal(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(SettingError) as refused:
+            connect(kind + strict.url).system_one(STATE, QUESTIONS)
+        return str(refused.value)
+
+    assert "needs an API key. No key was sent; set FORKSCORE_API_KEY" in refusal()
+    assert "FORKSCORE_API_ORIGIN is unset" in refusal(FORKSCORE_API_KEY="secret")
+    assert "keeps it for http://localhost:1;" in refusal(FORKSCORE_API_ORIGIN="http://localhost:1")
+    said = refusal(OPENAI_API_KEY="theirs", OPENAI_BASE_URL=strict.url)
+    assert "key is wrong" in said and said.endswith("the one in OPENAI_API_KEY")
+
+
+def test_a_refused_host_name_is_not_blamed_on_the_key(server, connect):
+    detail = {"error_type": "permission_error", "message": "this server does not answer to 'h'"}
+    with pytest.raises(SettingError, match="does not answer to") as refused:
+        connect(server(lambda _: (403, {"detail": detail}, {})).url).system_one(STATE, QUESTIONS)
+    assert "FORKSCORE_API" not in str(refused.value)
