@@ -50,7 +50,7 @@ def contenders(engine: Engine, model: Any, *, per_question: bool = True) -> dict
         OURS: partial(peers.forkscore, engine),
         "transformers, forked": partial(peers.forked, model),
     }
-    if engine.facts.quantized == "nf4":
+    if engine.info.quantized == "nf4":
         field["transformers, forked, nf4"] = partial(peers.forked, peers.in_nf4(model))
     if per_question:
         field["transformers, per question"] = partial(peers.per_question, model)

@@ -16,7 +16,7 @@ from engine.hardware.devices import before_ampere
 
 _PROBE = Workload(30, (10, 20))
 # By device: its table of kernels, and the operators that the table has no faster form of.
-_FAST = {"cuda": ("triton", set()), "cpu": ("cpu", {"normalize", "gated_norm", "rotate"})}
+_FAST = {"cuda": ("triton", set()), "cpu": ("cpu", {"normalize", "gated_norm", "apply_rope"})}
 _ONEDNN_MATMULS = ("mkldnn::_linear_pointwise", "onednn::qlinear_pointwise")
 
 
@@ -25,15 +25,15 @@ def path_taken(engine: Engine, device_type: str | None = None) -> dict[str, Any]
 
     device_type: whose fast path is expected, if not that of the engine's own device.
     """
-    kind, facts = device_type or engine.device.type, engine.facts
-    path: dict[str, Any] = {"name": f"{facts.kernels} kernels", "kernels": facts.kernels}
-    faults = [facts.fallback] if facts.fallback else []
-    kernels, portable = _FAST.get(kind, ("portable", set(facts.portable)))
+    kind, info = device_type or engine.device.type, engine.info
+    path: dict[str, Any] = {"name": f"{info.kernels} kernels", "kernels": info.kernels}
+    faults = [info.fallback] if info.fallback else []
+    kernels, portable = _FAST.get(kind, ("portable", set(info.portable)))
     if old_card := before_ampere(engine.device):  # whose fast path has no graphs either
         portable = {"attend", "delta_rule"}
-    if facts.kernels != kernels:
-        faults.append(f"it ran the {facts.kernels} kernels, not the {kernels} ones")
-    elif slow := [name for name in facts.portable if name not in portable]:
+    if info.kernels != kernels:
+        faults.append(f"it ran the {info.kernels} kernels, not the {kernels} ones")
+    elif slow := [name for name in info.portable if name not in portable]:
         faults.append(f"these operators ran in plain torch: {', '.join(slow)}")
     if kind == "cuda":
         before = engine.stats()

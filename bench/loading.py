@@ -31,7 +31,7 @@ def measure(model: str, dtype: str, quantize: str | None) -> str:
     bitsandbytes()
     before, started = psutil.Process().memory_info().rss, time.perf_counter()
     with Engine.load(model, device="cpu", dtype=dtype, quantize=quantize, tune=False) as loaded:
-        seconds, size = time.perf_counter() - started, loaded.facts.weight_bytes
+        seconds, size = time.perf_counter() - started, loaded.info.weight_bytes
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024) - before
     return f"{seconds:.1f} s; weights {size / 1e9:.2f} GB; peak {peak / 1e9:.2f} GB, {peak / size:.2f}x"
 

@@ -47,7 +47,7 @@ class _Call:
     request: Request
     job: Job
     columns: list[list[int]]  # of each suffix's labels in the job's logits
-    readings: list[int]  # suffixes per question
+    suffix_counts: list[int]  # suffixes per question
     corrections: list[Correction]
     calibration: Calibration | None  # the one whose prompt was used
 
@@ -65,9 +65,9 @@ class Engine:
         from engine.checkpoint.fingerprint import sampled_fingerprint
 
         backend, self.name = worker.scheduler, files.source.name
-        self.facts = facts = backend.facts
-        self.device, self.dtype, self.kernels = facts.device, facts.dtype, facts.kernels
-        self.vocab, self.context = facts.vocab, facts.context
+        self.info = info = backend.info
+        self.device, self.dtype, self.kernels = info.device, info.dtype, info.kernels
+        self.vocab, self.context = info.vocab, info.context
         self._calibrated: CalibratedPrompts | None = None
         self._sampled_revision: Callable[[], str] = cache(partial(sampled_fingerprint, files.source))
         self._files, self._worker, self._revision = files, worker, revision
@@ -196,12 +196,12 @@ class Engine:
 
     @property
     def _precision(self) -> str:
-        return "+".join(filter(None, [str(self.dtype).removeprefix("torch."), self.facts.quantized]))
+        return "+".join(filter(None, [str(self.dtype).removeprefix("torch."), self.info.quantized]))
 
     def _summary(self) -> str:
         commit = self._files.source.commit
         model = f"{self.name}@{commit}" if commit else self.name  # whole, as `revision` needs it offline
-        return f"{model} on {self.device} in {self._precision}: {self.facts.path}"
+        return f"{model} on {self.device} in {self._precision}: {self.info.path}"
 
     @property
     def unavailable(self) -> str | None:
@@ -322,11 +322,11 @@ class Engine:
         token_ids = tuple(dict.fromkeys(token for labels in prompt.labels for token in labels))
         column = {token: at for at, token in enumerate(token_ids)}
         preamble = min(prompter.preamble, len(prompt.prefix))
-        job = Job(prompt.prefix, TokenTree(prompt.suffixes), token_ids, prompt.marks, preamble, scope)
+        job = Job(prompt.prefix, TokenTree(prompt.suffixes), token_ids, prompt.cache_points, preamble, scope)
         self._check(job)
         columns = [[column[token] for token in labels] for labels in prompt.labels]
         calibration = calibrated.calibration if calibrated else None
-        return _Call(request, job, columns, prompt.readings, prompt.corrections, calibration)
+        return _Call(request, job, columns, prompt.suffix_counts, prompt.corrections, calibration)
 
     def _prepare_tokens(self, prompts: Sequence[Sequence[int]], token_ids: Sequence[int], scope: str) -> Job:
         self._worker.refuse_after_fork()
@@ -363,7 +363,7 @@ class Engine:
         return read_reply(
             call.request.questions,
             (row[columns] for row, columns in zip(logits, call.columns, strict=True)),
-            call.readings,
+            call.suffix_counts,
             corrections=call.corrections,
             calibration=call.calibration,
             model=self.name,

@@ -13,13 +13,13 @@ from jinja2 import TemplateError
 from engine.checkpoint.formats import refuse_stored_format
 from engine.checkpoint.hub import Repo
 from engine.checkpoint.lora import read_settings
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import Header
 from engine.checkpoint.unsupported import refuse_unreadable
 from engine.errors import ModelError, SettingError
 from engine.prompt import Prompter, PromptWriter
-from engine.prompt.decision import DecisionPrompter, Recipe
-from engine.prompt.decision.recipe import SETTINGS_FILE, TEMPLATE_FILE
+from engine.prompt.decision import DecisionConfig, DecisionPrompter
+from engine.prompt.decision.config import SETTINGS_FILE, TEMPLATE_FILE
 from engine.prompt.tokenizing.tokenizer import has_tokenizer, load_tokenizer, tokenizer_hash
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class _Part:
     """A repo, with the prompt and the LoRA that it holds."""
 
     repo: Repo
-    recipe: Recipe | None
+    decision: DecisionConfig | None
     lora: str | None  # what the paths of its files start with
     lora_settings: dict[str, Any]
 
@@ -55,21 +55,23 @@ class _Part:
         if any(map(repo.has, _DECISION_FILES)):
             repo.require_known(*_DECISION_FILES)
         repo.fetch([*_DECISION_FILES, "config.json"])
-        recipe = Recipe.of_checkpoint(repo.folder, repo.name)
+        decision = DecisionConfig.of_checkpoint(repo.folder, repo.name)
         lora = "" if role == "adapter" or repo.has(_ADAPTER_CONFIG) else None
-        if recipe and (named := recipe.settings.adapter):
+        if decision and (named := decision.settings.adapter):
             root = repo.folder.resolve()
             if not (folder := (root / named).resolve()).is_relative_to(root):
-                raise recipe.refusal(f"its adapter, {named!r}, lies outside the checkpoint")
+                raise decision.refusal(f"its adapter, {named!r}, lies outside the checkpoint")
             lora = "".join(f"{part}/" for part in folder.relative_to(root).parts)
             if lora and repo.has(_ADAPTER_CONFIG):
-                raise recipe.refusal(f"it names the adapter {named!r}, and the checkpoint is an adapter too")
+                raise decision.refusal(
+                    f"it names the adapter {named!r}, and the checkpoint is an adapter too"
+                )
         settings = {} if lora is None else repo.read_json(lora + _ADAPTER_CONFIG)
-        refuse_unreadable(repo, settings, has_prompt=recipe is not None, has_template=has_template)
+        refuse_unreadable(repo, settings, has_prompt=decision is not None, has_template=has_template)
         if lora is not None:
             repo.require(lora + _ADAPTER_CONFIG)
             repo.require(lora + _ADAPTER_WEIGHTS)
-        return cls(repo, recipe, lora, settings)
+        return cls(repo, decision, lora, settings)
 
     @property
     def base(self) -> str | None:
@@ -120,8 +122,8 @@ def _is_vocabulary(path: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    source: Source
-    recipe: Recipe | None  # None for the built-in prompt
+    source: ModelSource
+    decision: DecisionConfig | None  # None for the built-in prompt
     orders: int | None
     trust_remote_code: bool
 
@@ -136,7 +138,7 @@ class ModelFiles:
         *,
         revision: str | None = None,
         weights: bool = True,
-        require_room: Callable[[Source, list[Header]], None] | None = None,
+        require_room: Callable[[ModelSource, list[Header]], None] | None = None,
     ) -> Self:
         """Download what is missing. Whatever can be refused is refused before the weights are fetched.
 
@@ -145,7 +147,7 @@ class ModelFiles:
         require_room: raises if such weights could not be loaded.
         """
         files, repo, tuned = cls._inspect(model, adapter, template, orders, trust_remote_code, revision)
-        if files.has_tokenizer or files.recipe:
+        if files.has_tokenizer or files.decision:
             files.prompter(sys.maxsize)
         if files.source.adapter:
             read_settings(files.source.adapter)
@@ -173,7 +175,7 @@ class ModelFiles:
         revision: str | None,
     ) -> tuple[Self, Repo, _Part | None]:
         """From small files alone. Also returns the repo with the weights, and the part with the LoRA."""
-        own = None if template is None else Recipe.of_user(template)
+        own = None if template is None else DecisionConfig.of_user(template)
         open_part = partial(_Part.open, has_template=own is not None)
         named = open_part(model, "model", revision)
         parts = [open_part(named.base, "model", named.base_revision), named] if named.base else [named]
@@ -188,17 +190,17 @@ class ModelFiles:
         if own and own.settings.adapter and not loras:
             raise own.refusal("it names an adapter, which must be given as --adapter")
         # The prompt is that of the last training: the adapter's before its base's.
-        recipe = own or next(filter(None, (part.recipe for part in reversed(parts))), None)
-        if recipe:
-            recipe.check()
+        decision = own or next(filter(None, (part.decision for part in reversed(parts))), None)
+        if decision:
+            decision.check()
         _fetch_tokenizer(repo, trust_remote_code)
         for part in parts:
             part.repo.warn_if_unlisted()
         folder, tuned = next(iter(loras.items()), (None, None))
         return (
             cls(
-                Source(named.repo.name, repo.folder, folder, named.repo.commit),
-                recipe,
+                ModelSource(named.repo.name, repo.folder, folder, named.repo.commit),
+                decision,
                 orders,
                 trust_remote_code,
             ),
@@ -222,8 +224,8 @@ class ModelFiles:
         """For prompts of at most `context` tokens."""
         tokenizer, hashed = self._tokenizer, self._tokenizer_hash
         try:
-            if self.recipe:
-                return DecisionPrompter(tokenizer, self.recipe, context, self.orders, tokenizer_hash=hashed)
+            if self.decision:
+                return DecisionPrompter(tokenizer, self.decision, context, self.orders, tokenizer_hash=hashed)
             return Prompter(tokenizer, context, self.orders, tokenizer_hash=hashed)
         except TemplateError as error:
             raise ModelError(f"Cannot use the chat template in {self.source.folder}: {error}") from error

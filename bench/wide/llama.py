@@ -53,8 +53,10 @@ class Llama:
                     logits[at] = row[prompt["labels"][at]]
             self._drop(branches)
         self._drop([STATE])
-        ends = np.cumsum(prompt["readings"])
-        means = (np.mean(logits[end - n : end], 0) for end, n in zip(ends, prompt["readings"], strict=True))
+        ends = np.cumsum(prompt["suffix_counts"])
+        means = (
+            np.mean(logits[end - n : end], 0) for end, n in zip(ends, prompt["suffix_counts"], strict=True)
+        )
         return [np.exp(mean - np.logaddexp.reduce(mean)) for mean in means]
 
     def _fork(self, parent: int, children: Sequence[int]) -> None:

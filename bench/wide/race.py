@@ -60,7 +60,7 @@ class Requests:
         if not as_tokens:
             return request
         prompt = self._prompter.encode(parse_request(request))
-        fields = {name: getattr(prompt, name) for name in ("prefix", "suffixes", "labels", "readings")}
+        fields = {name: getattr(prompt, name) for name in ("prefix", "suffixes", "labels", "suffix_counts")}
         return fields | {"preamble": self._prompter.preamble}
 
     def size(self, case: Case) -> Measured:

@@ -16,7 +16,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, GenerationConfig
 from transformers.modeling_rope_utils import RopeParameters
 
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError
 from engine.model.config import FAMILIES
 
@@ -74,7 +74,7 @@ _SUGGESTS_A_CHANGE = re.compile(
 )
 
 
-def refuse_unknown_keys(source: Source, *, may_run_code: bool) -> None:
+def refuse_unknown_keys(source: ModelSource, *, may_run_code: bool) -> None:
     """may_run_code: if the model brings classes of its own, they will run, and they know its keys."""
     own_code = may_run_code and "auto_map" in _read(source.folder / "config.json")
     for folder in filter(None, [None if own_code else source.folder, source.adapter]):

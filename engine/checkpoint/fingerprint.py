@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint.filehash import file_hash
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import INDEX, shards
 from engine.errors import ModelError
 
@@ -21,7 +21,7 @@ _SAMPLE = 64  # bytes from the start, the middle and the end of each tensor
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 
 
-def fingerprint(source: Source, tensors: Mapping[str, Tensor] | None = None) -> str:
+def fingerprint(source: ModelSource, tensors: Mapping[str, Tensor] | None = None) -> str:
     """Of every byte of the config, the weights and the adapter. Calibrations depend on this exact form.
 
     tensors: the weights, if they do not come from the source's files. They are read whole on every call.
@@ -49,7 +49,7 @@ def _tensor_hash(tensor: Tensor) -> str:
     return sha256(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data).hexdigest()
 
 
-def sampled_fingerprint(source: Source, tensors: Mapping[str, Tensor] | None = None) -> str:
+def sampled_fingerprint(source: ModelSource, tensors: Mapping[str, Tensor] | None = None) -> str:
     """Of the config, a sample of every tensor, and the adapter. Files from version 0.1.0 name this form."""
     config = json.loads((source.folder / "config.json").read_bytes())
     kept = {name: value for name, value in config.items() if name not in _INCIDENTAL}

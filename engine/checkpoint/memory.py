@@ -24,13 +24,13 @@ _CGROUP_NAMES = (
 
 
 @dataclass(frozen=True)
-class Census:
+class ParameterCounts:
     matrices: int = 0  # weights in the layers' unquantised matrices
     others: int = 0  # the embedding, the head and small tensors
     eight_bit: int = 0  # weights already in 8 bits
     packed_bytes: int = 0  # of those already in 4 bits
     stored_itemsize: int = 2  # of the unquantised matrices
-    experts: "Census | None" = None  # counted apart, because 8-bit matmuls leave them as they are
+    experts: "ParameterCounts | None" = None  # counted apart, because 8-bit matmuls leave them as they are
 
     @classmethod
     def of(cls, tensors: Iterable[Header], merged: Container[str] = (), *, generic: bool = False) -> Self:
@@ -75,7 +75,7 @@ class Census:
 
 def require_fit(
     name: str,
-    census: Census,
+    counts: ParameterCounts,
     device: torch.device,
     dtype: torch.dtype,
     quantize: str | None,
@@ -83,13 +83,13 @@ def require_fit(
     as_stored: bool,
 ) -> None:
     free = free_bytes(device)
-    needed = _ROOM_TO_RUN * census.bytes(dtype, quantize, as_stored=as_stored)
+    needed = _ROOM_TO_RUN * counts.bytes(dtype, quantize, as_stored=as_stored)
     if needed <= free:
         return
     half = f"--dtype {'float16' if before_ampere(device) else 'bfloat16'}"
     options = {half: (torch.half, quantize), "--quantize nf4": (dtype, "nf4")}
     options[f"{half} --quantize nf4"] = torch.half, "nf4"
-    sizes = {_ROOM_TO_RUN * census.bytes(*option): flags for flags, option in reversed(options.items())}
+    sizes = {_ROOM_TO_RUN * counts.bytes(*option): flags for flags, option in reversed(options.items())}
     fitting = [
         f"{flags} ({size / 1e9:.1f} GB)" for size, flags in sorted(sizes.items())[::-1] if size <= free
     ]
@@ -104,9 +104,9 @@ def require_fit(
     )
 
 
-def can_widen(census: Census, dtype: torch.dtype, quantize: str | None) -> bool:
+def can_widen(counts: ParameterCounts, dtype: torch.dtype, quantize: str | None) -> bool:
     """Whether the CPU's memory holds the matrices in `dtype`, which is faster than widening at each use."""
-    return _ROOM_TO_RUN * census.bytes(dtype, quantize) <= free_bytes(torch.device("cpu"), swap=False)
+    return _ROOM_TO_RUN * counts.bytes(dtype, quantize) <= free_bytes(torch.device("cpu"), swap=False)
 
 
 def free_bytes(device: torch.device, *, swap: bool = True) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.checkpoint.tensors import Checkpoint
 from engine.errors import ModelError
 from engine_kernels.private import try_private
-from engine_kernels.quant.block import Compact, Part, expand, join
+from engine_kernels.quant.block import BlockQuantized, Part, expand, join
 
 NF4_BLOCK = 64
 # The code of the MLPs' down projections. The others are int8 in both forms: fp8 would double the drift.
@@ -53,17 +53,17 @@ def read_matrix(
         if f"{module}weight_format" in checkpoint and checkpoint.take_raw(f"{module}weight_format").any():
             raise ModelError(f"{name} is in a tiled int8 format of bitsandbytes, which is not implemented")
         scales = checkpoint.take(f"{module}SCB", rows).float()[:, None] / 127
-        return Compact("int8", _INT8, codes, scales)
+        return BlockQuantized("int8", _INT8, codes, scales)
     if fp8_block and f"{name}_scale_inv" in checkpoint:
         height, width = fp8_block
         codes = checkpoint.take(name, rows, columns, dtype=torch.float8_e4m3fn).view(torch.uint8)
         grid = checkpoint.take(f"{name}_scale_inv", -(-rows // height), -(-columns // width)).float()
         scales = grid[torch.arange(rows) // height][:, torch.arange(0, columns, gcd(columns, width)) // width]
-        return Compact("fp8", _FP8, codes, scales.contiguous())
+        return BlockQuantized("fp8", _FP8, codes, scales.contiguous())
     return checkpoint.take(name, rows, columns)
 
 
-def _read_4bit(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> Compact:
+def _read_4bit(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> BlockQuantized:
     functional = bitsandbytes().functional
     keys = "absmax", "quant_map", "nested_absmax", "nested_quant_map"
     keys += "quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"  # type: ignore[assignment]
@@ -90,7 +90,7 @@ def _read_4bit(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> Co
 def to_nf4(part: Part, device: torch.device) -> Part:
     """Unchanged if it has 4 bits already, or rows that are not whole blocks."""
     columns = part.shape[1]
-    if columns % NF4_BLOCK or (isinstance(part, Compact) and part.table.shape[1] == 2):
+    if columns % NF4_BLOCK or (isinstance(part, BlockQuantized) and part.table.shape[1] == 2):
         return part
     place = device if device.type == "cuda" else torch.device("cpu")
     step, pieces = max(_AT_ONCE[place.type] // columns, 1), list[Part]()
@@ -103,8 +103,8 @@ def to_nf4(part: Part, device: torch.device) -> Part:
     return join(pieces)  # type: ignore[return-value]
 
 
-def _nibbles(form: str, code: Tensor, codes: Tensor, scales: Tensor) -> Compact:
-    return Compact(form, _pairs(*code.tolist()), codes, scales)
+def _nibbles(form: str, code: Tensor, codes: Tensor, scales: Tensor) -> BlockQuantized:
+    return BlockQuantized(form, _pairs(*code.tolist()), codes, scales)
 
 
 @cache

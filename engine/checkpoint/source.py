@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     name: str  # as replies give it
     folder: Path
     adapter: Path | None = None  # a PEFT LoRA to merge

@@ -99,7 +99,7 @@ def _prompter(spec: Spec, loading: options.Loading) -> "PromptWriter":
 def _prompts(request: "Request", prompter: "PromptWriter") -> str:
     prompt = prompter.encode(request)
     suffixes, sections = iter(prompt.suffixes), []
-    for name, count in zip(request.questions, prompt.readings, strict=True):
+    for name, count in zip(request.questions, prompt.suffix_counts, strict=True):
         own = dict.fromkeys(map(tuple, islice(suffixes, count)))  # several readings can share a prompt
         for at, suffix in enumerate(own, 1):
             title = printable(name) + (f", prompt {at} of {len(own)}" if len(own) > 1 else "")

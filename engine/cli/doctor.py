@@ -63,8 +63,8 @@ def _add_drift(report: "Report", asked: list["Asked"], name: str, loading: optio
         with Engine.load(
             name, **replace(loading, quantize=None, calibration=None).given(), tune=False
         ) as plain:
-            if plain.facts.quantized:
-                report.drift_skipped = f"the checkpoint itself is in {plain.facts.quantized}."
+            if plain.info.quantized:
+                report.drift_skipped = f"the checkpoint itself is in {plain.info.quantized}."
             else:
                 report.drift = drift(asked, ask_probes(plain))
     except (EngineError, MemoryError, torch.OutOfMemoryError) as error:

@@ -89,7 +89,7 @@ class LogprobsDecider(RemoteDecider):
         return read_reply(
             request.questions,
             rows,
-            prompt.readings,
+            prompt.suffix_counts,
             corrections=prompt.corrections,
             calibration=self.calibration,
             model=model,

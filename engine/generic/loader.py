@@ -19,7 +19,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from engine.checkpoint.lora import read_settings
 from engine.checkpoint.quantized import bitsandbytes
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import refuse_tensors
 from engine.errors import ModelError
 from engine.generic.config import auto_class
@@ -51,7 +51,7 @@ def quantized_form(config: Any, quantize: str | None) -> str | None:
 
 
 def load_model(
-    source: Source,
+    source: ModelSource,
     config: Any,
     tensors: Mapping[str, Tensor] | None,
     *,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError, OutOfMemoryError
 from engine.generic.config import load_config, steady_length
 from engine.generic.loader import load_model, quantized_form
@@ -17,14 +17,14 @@ from engine.generic.passes import Passes, distinct_suffixes
 from engine.generic.selfcheck import checked_vocab, fork_fault
 from engine.loading.settings import Settings
 from engine.model.config import context
-from engine.runtime.backend import Backend, Facts, Totals
+from engine.runtime.backend import Backend, EngineStats, ModelInfo
 from engine.runtime.job import Job
 from engine.runtime.scheduler import PATIENCE, SMALLEST_RETRY, is_out_of_memory, outcome
 
 log = logging.getLogger("engine")
 
 
-def start_generic(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | None) -> Backend:
+def start_generic(source: ModelSource, settings: Settings, tensors: Mapping[str, Tensor] | None) -> Backend:
     """Call this on the thread that will own the device."""
     config = load_config(source.folder, settings.trust_remote_code)
     dtype, quantized = settings.dtype, quantized_form(config, settings.quantize)
@@ -48,8 +48,8 @@ def start_generic(source: Source, settings: Settings, tensors: Mapping[str, Tens
         log.warning("%s reads the whole state again for each question: %s.", source.name, fault)
     fallback = "the state is read again for each question" if fault else None
     size = loaded.get_memory_footprint()
-    facts = Facts(model.device, dtype, "generic", vocab, context(config), size, quantized, fallback)
-    return GenericScheduler(model, facts, settings.token_budget, 0 if fault else steady_length(config))
+    info = ModelInfo(model.device, dtype, "generic", vocab, context(config), size, quantized, fallback)
+    return GenericScheduler(model, info, settings.token_budget, 0 if fault else steady_length(config))
 
 
 @dataclass
@@ -63,10 +63,10 @@ class _Progress:
 class GenericScheduler:
     """The `Backend` of the generic path. A pass serves one job, and nothing is kept from job to job."""
 
-    def __init__(self, model: GenericModel, facts: Facts, token_budget: int, forks_up_to: int) -> None:
-        self.model, self.facts, self.token_budget = model, facts, token_budget
+    def __init__(self, model: GenericModel, info: ModelInfo, token_budget: int, forks_up_to: int) -> None:
+        self.model, self.info, self.token_budget = model, info, token_budget
         self.forks_up_to = forks_up_to  # a job with a longer prompt runs each prompt whole
-        self.totals = Totals()
+        self.totals = EngineStats()
         self._progress: dict[Job, _Progress] = {}  # oldest first
         self._passed_over = 0
         self.jobs: list[Job] = []
@@ -116,7 +116,7 @@ class GenericScheduler:
         self.totals.jobs_in_passes += 1
         self.totals.computed_tokens += tokens
         if len(job.rows) == job.suffixes.sequences:
-            job.settle(outcome(job, self.facts.dtype))
+            job.settle(outcome(job, self.info.dtype))
 
     def _make_room(self, job: Job) -> None:
         """A failed pass leaves the cache half written, so the job starts again, in smaller passes."""

@@ -10,7 +10,7 @@ from engine.hardware.devices import before_ampere
 from engine.loading.selfcheck import check_graphs, check_kernels
 from engine.loading.settings import Settings
 from engine.model.decoder import Decoder
-from engine.runtime.graphs import Graphs, Limits, Recorder
+from engine.runtime.graphs import GraphCapture, GraphLimits, Graphs
 from engine.runtime.runner import Runner
 from engine_kernels import Kernels
 
@@ -35,8 +35,8 @@ def cuda_runner(plain: Decoder, settings: Settings, token_budget: int) -> Runner
     if not (settings.tune and settings.graphs) or decoder.kernels.portable:
         return Runner(decoder)
     try:
-        limits = Limits.within(free_bytes(decoder.device), decoder, token_budget)
-        runner = Runner(decoder, Graphs(decoder, limits, Recorder()))
+        limits = GraphLimits.within(free_bytes(decoder.device), decoder, token_budget)
+        runner = Runner(decoder, Graphs(decoder, limits, GraphCapture()))
         check_graphs(runner)
     except Exception as error:  # too little memory, a wrong result
         return _fall_back(decoder, "the CUDA graphs", error)
@@ -49,7 +49,7 @@ def _triton_kernels(plain: Decoder, *, eight_bit: bool) -> Kernels:
     properties = torch.cuda.get_device_properties(plain.device)
     chip = cuda.Chip(properties.multi_processor_count, properties.major)
     kernels = cuda.triton_kernels(chip)
-    return cuda.with_rotated(kernels, plain.dtype, chip) if eight_bit else kernels
+    return cuda.with_row_quantized(kernels, plain.dtype, chip) if eight_bit else kernels
 
 
 def _fall_back(decoder: Decoder, part: str, error: Exception) -> Runner:

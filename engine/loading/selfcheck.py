@@ -18,7 +18,7 @@ from engine.tokens import TokenTree
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
 from engine_kernels.layout import LONG_PAST
-from engine_kernels.quant.row import Rotated
+from engine_kernels.quant.row import RowQuantized
 
 # Relative RMS error of one operator. Rounding stays several times below these; a fault lies far above.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
@@ -88,7 +88,7 @@ def _exercise(decoder: Decoder, kernels: Kernels, state: int, budget: int) -> No
 
 def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kernels:
     """The decoder's kernels, each of which also runs its reference on `device` and raises if they differ."""
-    eight_bit = isinstance(decoder.weights.layers[0].mixer.out, Rotated)
+    eight_bit = isinstance(decoder.weights.layers[0].mixer.out, RowQuantized)
     tolerance = _TOLERANCE[torch.bfloat16 if eight_bit else decoder.dtype]
 
     def compared(name: str) -> Callable[..., Tensor]:
@@ -97,7 +97,7 @@ def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kern
                 x.to(device, copy=True) if isinstance(x, Tensor) else _moved(x, device) for x in arguments
             ]
             result, expected = getattr(decoder.kernels, name)(*arguments), getattr(reference, name)(*copies)
-            if isinstance(result, Rotated):
+            if isinstance(result, RowQuantized):
                 _require_close(name, *_values(result, expected), tolerance)
             # Operators also write to their arguments, parts of which hold nothing yet.
             for ours, theirs in zip((result, *arguments), (expected, *copies), strict=True):
@@ -115,7 +115,7 @@ def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kern
     return replace(decoder.kernels, **checked)
 
 
-def _values(ours: Rotated, theirs: Rotated) -> tuple[Tensor, Tensor]:
+def _values(ours: RowQuantized, theirs: RowQuantized) -> tuple[Tensor, Tensor]:
     """Neighbouring codes count as the same: a value near the edge of a step may round either way."""
     steps = (ours.codes.view(torch.int8).int() - theirs.codes.view(torch.int8)).abs()
     codes = theirs.codes.float()

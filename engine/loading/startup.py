@@ -9,9 +9,9 @@ from torch import Tensor
 from engine.checkpoint.config_keys import refuse_unknown_keys
 from engine.checkpoint.loader import Loader
 from engine.checkpoint.lora import Adapter
-from engine.checkpoint.memory import Census, can_widen, free_bytes, require_fit
+from engine.checkpoint.memory import ParameterCounts, can_widen, free_bytes, require_fit
 from engine.checkpoint.quantized import EIGHT_BIT
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import Checkpoint, Header, stored_tensors
 from engine.errors import UnimplementedError
 from engine.hardware.native import keep_freed_memory
@@ -25,14 +25,14 @@ from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_fallback, cpu_kernels
-from engine_kernels.quant.row import with_rotated
+from engine_kernels.quant.row import with_row_quantized
 
 log = logging.getLogger("engine")
 
 _GIB = 1 << 30
 
 
-def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | None) -> Backend:
+def start(source: ModelSource, settings: Settings, tensors: Mapping[str, Tensor] | None) -> Backend:
     """Call this on the thread that will own the device."""
     device = settings.device
     if device.type == "cuda":
@@ -45,7 +45,10 @@ def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | No
         settings = settings.for_generic_path()
         if tensors is None:
             _require_fit(
-                settings, source, Census.of(stored_tensors(source.folder), generic=True), generic=True
+                settings,
+                source,
+                ParameterCounts.of(stored_tensors(source.folder), generic=True),
+                generic=True,
             )
         return start_generic(source, settings, tensors)
     plain, fallback = _load(source, config, settings, tensors)
@@ -59,28 +62,28 @@ def start(source: Source, settings: Settings, tensors: Mapping[str, Tensor] | No
     return Scheduler(runner, budget, cache_bytes)
 
 
-def require_room(settings: Settings, source: Source, headers: Iterable[Header]) -> None:
+def require_room(settings: Settings, source: ModelSource, headers: Iterable[Header]) -> None:
     """Needs only the small files, so it can come before the download."""
     generic = not isinstance(_plan(source, settings), Config)
     settings = settings.for_generic_path() if generic else settings
-    _require_fit(settings, source, Census.of(headers, generic=generic), generic=generic)
+    _require_fit(settings, source, ParameterCounts.of(headers, generic=generic), generic=generic)
 
 
-def _require_fit(settings: Settings, source: Source, census: Census, *, generic: bool) -> None:
+def _require_fit(settings: Settings, source: ModelSource, counts: ParameterCounts, *, generic: bool) -> None:
     if settings.device_map is None:
         device = settings.device
         as_stored = device.type == "cpu" and not generic
-        require_fit(source.name, census, device, settings.dtype, settings.quantize, as_stored=as_stored)
+        require_fit(source.name, counts, device, settings.dtype, settings.quantize, as_stored=as_stored)
 
 
-def _plan(source: Source, settings: Settings) -> Config | str:
+def _plan(source: ModelSource, settings: Settings) -> Config | str:
     """The tree pass's config, or why the generic path is taken. Raises if neither can run the model."""
     plan = _choose_path(source, settings)
     refuse_unknown_keys(source, may_run_code=settings.trust_remote_code and not isinstance(plan, Config))
     return plan
 
 
-def _choose_path(source: Source, settings: Settings) -> Config | str:
+def _choose_path(source: ModelSource, settings: Settings) -> Config | str:
     reason = "it was asked for"
     if not settings.generic:
         try:
@@ -94,7 +97,7 @@ def _choose_path(source: Source, settings: Settings) -> Config | str:
 
 
 def _load(
-    source: Source, config: Config, settings: Settings, tensors: Mapping[str, Tensor] | None
+    source: ModelSource, config: Config, settings: Settings, tensors: Mapping[str, Tensor] | None
 ) -> tuple[Decoder, str | None]:
     """The decoder with the kernels that need no compiler, and why it is slower than asked, if it is."""
     device, dtype, on_cpu = settings.device, settings.dtype, settings.device.type == "cpu"
@@ -102,9 +105,9 @@ def _load(
     prepack, fallback = settings.tune and on_cpu, None
     if tensors is None:
         stored = stored_tensors(source.folder)
-        census = Census.of(stored, adapter)
-        _require_fit(settings, source, census, generic=False)
-        if prepack and not can_widen(census, dtype, settings.quantize):
+        counts = ParameterCounts.of(stored, adapter)
+        _require_fit(settings, source, counts, generic=False)
+        if prepack and not can_widen(counts, dtype, settings.quantize):
             log.warning("Memory is short, so %s keeps its weights as stored, which is slower.", source.name)
             prepack, fallback = False, "there is too little memory to reorder the weights"
         checkpoint = Checkpoint(stored)
@@ -115,7 +118,7 @@ def _load(
     if on_cpu:
         fallback = fallback or cpu_fallback(dtype, prepack=prepack, int8=int8)
     if settings.quantize in EIGHT_BIT and not (on_cpu and int8):
-        kernels = with_rotated(kernels, dtype)
+        kernels = with_row_quantized(kernels, dtype)
     loader = Loader(checkpoint, config, device, dtype, kernels, settings.quantize, adapter)
     return Decoder(config, loader.load(), kernels), fallback
 

@@ -16,7 +16,7 @@ _HEAD_BLOCK = 8192  # rows of the head held in fp32 at once
 
 
 @dataclass(frozen=True)
-class Memory:
+class PassState:
     """What a pass reads from earlier passes and leaves for later ones."""
 
     past: list[Tensor]  # [attention layers, tokens, 2 * Hkv, D] each; the layout counts through them in turn
@@ -39,15 +39,15 @@ class Decoder:
         kv = self.weights.embedding.new_empty(layers if lasting else 1, rows, 2 * c.kv_heads, c.head_dim)
         return kv.expand(layers, -1, -1, -1)
 
-    def new_memory(self, past: list[Tensor], kv: Tensor, slots: int) -> Memory:
+    def new_pass_state(self, past: list[Tensor], kv: Tensor, slots: int) -> PassState:
         d, layers = self._delta, self.config.recurrent.count(True)
         states = kv.new_empty(layers, slots, d.value_heads, d.head_dim, d.head_dim, dtype=torch.float32)
         tails = kv.new_zeros(layers, slots, TAIL, d.conv_heads, d.head_dim)
         states[:, 0] = 0
-        return Memory(past, kv, states, tails)
+        return PassState(past, kv, states, tails)
 
     def forward(
-        self, layout: Layout, memory: Memory, before_layer: Callable[[], None] = lambda: None
+        self, layout: Layout, memory: PassState, before_layer: Callable[[], None] = lambda: None
     ) -> Tensor:
         """The final hidden states of the answer rows, in fp32. `before_layer` may raise to stop the pass."""
         ops, eps, layers = self.kernels, self.config.eps, self.weights.layers
@@ -89,7 +89,7 @@ class Decoder:
         c, ops = self.config, self.kernels
         heads = ops.linear(x, w.project, w.bias).unflatten(1, (-1, c.head_dim))
         qkv, gate = heads.tensor_split([c.heads + 2 * c.kv_heads], dim=1)
-        q = ops.rotate(qkv, cos, sin, w.norm, c.eps, kv)
+        q = ops.apply_rope(qkv, cos, sin, w.norm, c.eps, kv)
         return ops.attend(q, kv, past, gate if c.delta else None, layout)
 
     def _delta_net(self, w: DeltaNet, x: Tensor, states: Tensor, tails: Tensor, layout: Layout) -> Tensor:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, is_dataclass
 import torch
 from torch import Tensor
 
-from engine_kernels.quant.block import Compact, Matrix
-from engine_kernels.quant.row import Rotated
+from engine_kernels.quant.block import BlockQuantized, Matrix
+from engine_kernels.quant.row import RowQuantized
 from engine_kernels.reference.experts import Experts
 
 
@@ -67,7 +67,10 @@ class Weights:
     @property
     def form(self) -> str | None:
         """How the quantised matrices are kept, if there are any."""
-        return "+".join(sorted({x.form for x in _within(self) if isinstance(x, Compact | Rotated)})) or None
+        return (
+            "+".join(sorted({x.form for x in _within(self) if isinstance(x, BlockQuantized | RowQuantized)}))
+            or None
+        )
 
 
 def _within(value: object) -> Iterator[object]:

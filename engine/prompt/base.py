@@ -18,9 +18,11 @@ class Prompt:
     prefix: list[int]
     suffixes: list[list[int]]  # none is empty
     labels: list[list[int]]  # in the order of the question's own options, however the suffix lists them
-    readings: list[int]  # per question, how many consecutive suffixes are its own
+    suffix_counts: list[int]  # per question, how many consecutive suffixes are its own
     corrections: list[Correction]  # per question
-    marks: list[int]  # rising lengths of `prefix` that a later request is likely to share and then leave
+    cache_points: list[
+        int
+    ]  # rising lengths of `prefix` that a later request is likely to share and then leave
 
 
 class PromptWriter(Protocol):

@@ -84,7 +84,7 @@ class Prompter:
             labels += map(list, branch.readings)
             counts[name] += len(branch.readings)
         corrections = [writer.correction(question) for _, question, writer in questions]
-        return Prompt(prefix, suffixes, labels, list(counts.values()), corrections, marks=ends[:-1])
+        return Prompt(prefix, suffixes, labels, list(counts.values()), corrections, cache_points=ends[:-1])
 
     def _branches(
         self, questions: list[tuple[str, Question, QuestionWriter]]

@@ -13,7 +13,7 @@ from engine.schema import Question, Response, Setup, Usage
 def read_reply(
     questions: Mapping[str, Question],
     rows: Iterable[np.ndarray],
-    readings: Sequence[int],
+    suffix_counts: Sequence[int],
     *,
     corrections: Sequence[Correction] | None,
     calibration: Calibration | None,
@@ -21,9 +21,9 @@ def read_reply(
     setup: Setup,
     usage: Usage,
 ) -> Response:
-    """rows: each suffix's label logits. readings: per question, how many consecutive rows are its own."""
+    """rows: each suffix's label logits. suffix_counts: how many consecutive rows each question has."""
     rest = iter(rows)
-    logits = [list(islice(rest, count)) for count in readings]
+    logits = [list(islice(rest, count)) for count in suffix_counts]
     answers = read_answers(questions, logits, corrections, calibration)
     return Response(
         model=model,

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelInfo:
     """What was loaded, and where."""
 
     device: "torch.device"
@@ -37,7 +37,7 @@ class Facts:
 
 
 @dataclass
-class Totals:
+class EngineStats:
     """Counts since the engine was loaded."""
 
     passes: int = 0
@@ -51,9 +51,9 @@ class Totals:
 class Backend(Protocol):
     """Not thread-safe: one thread owns it, and with it the device."""
 
-    facts: Facts
+    info: ModelInfo
     token_budget: int
-    totals: Totals
+    totals: EngineStats
     jobs: list[Job]  # unsettled, oldest first
 
     def admit(self, job: Job) -> None: ...

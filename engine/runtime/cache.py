@@ -88,7 +88,7 @@ def attach(
         return key[: _SCOPE_BYTES + length * _TOKEN_BYTES]
 
     base = known.get(max(filter(key.startswith, known), key=len, default=b""))
-    marks = {job.preamble, *job.marks, len(job.prefix)}
+    cache_points = {job.preamble, *job.cache_points, len(job.prefix)}
 
     # Another prefix may go on with this one, and part from it at a place that nobody marked.
     reach = max(base.end if base else 0, job.preamble) + MIN_GAIN
@@ -98,14 +98,14 @@ def attach(
         at = bisect(rivals, key)  # the longest match lies next to the key
         shared, rival = max((shared_length(key, other), other) for other in rivals[max(at - 1, 0) : at + 1])
         length = (shared - _SCOPE_BYTES) // _TOKEN_BYTES
-        marks.add(length)
+        cache_points.add(length)
         if cut := _cut(known[rival], length, recurrent):
             base = cut
             if not cut.done:
                 cut.key = key_at(length)
 
     tip = base
-    for mark in sorted(marks):
+    for mark in sorted(cache_points):
         start = tip.end if tip else 0
         if mark - start >= (1 if mark == job.preamble else MIN_GAIN):
             tip = Branch(job.prefix[start:mark], tip, key=key_at(mark))

@@ -28,7 +28,7 @@ _FREE_SHARE = 1 / 3  # the rest is for activations, the prefix cache, and passes
 
 
 @dataclass(frozen=True)
-class Limits:
+class GraphLimits:
     """The largest pass that the graphs serve, which sets the size of their buffers."""
 
     rows: int
@@ -44,7 +44,7 @@ class Limits:
     @classmethod
     def within(cls, free: int, decoder: Decoder, token_budget: int) -> Self:
         """Halved until the buffers suit `free` bytes. Short passes, which gain most, keep a graph."""
-        full, one = cls.full(decoder, token_budget), decoder.new_memory([], decoder.new_kv(1), 1)
+        full, one = cls.full(decoder, token_budget), decoder.new_pass_state([], decoder.new_kv(1), 1)
         for part in (1, 2, 4, 8, 16, 32):
             rows, past, slots = full.rows // part, full.past // part, max(full.slots // part, _FEWEST_SLOTS)
             size = (rows + past) * one.kv.nbytes + slots * (one.states.nbytes + one.tails.nbytes)
@@ -66,7 +66,7 @@ def staged(tensor: Tensor) -> Tensor:
     return tensor.pin_memory() if tensor.nbytes > 32768 else tensor
 
 
-class Recorder:
+class GraphCapture:
     """Captures graphs that share one memory pool: each result lasts until the next replay of any."""
 
     def __init__(self) -> None:
@@ -102,10 +102,10 @@ class _Bucket:
 
 class Graphs:
     @torch.inference_mode()
-    def __init__(self, decoder: Decoder, limits: Limits, record: Callable[[Forward], Forward]) -> None:
+    def __init__(self, decoder: Decoder, limits: GraphLimits, record: Callable[[Forward], Forward]) -> None:
         sizes = bucket_sizes(limits.rows)
         self._past, self._slots = decoder.new_kv(limits.past), limits.slots
-        self.memory = decoder.new_memory([self._past], decoder.new_kv(sizes[-1]), limits.slots)
+        self.memory = decoder.new_pass_state([self._past], decoder.new_kv(sizes[-1]), limits.slots)
         self._buckets: list[_Bucket] = []
         with progress("Capturing CUDA graphs", len(sizes)) as advance:
             for rows in reversed(sizes):  # the largest sizes the pool, and the rest fit inside it

@@ -23,7 +23,7 @@ class Job:
     prefix: list[int]
     suffixes: TokenTree
     token_ids: TokenIds
-    marks: Sequence[int] = ()  # lengths of the prefix that a later job is likely to share
+    cache_points: Sequence[int] = ()  # lengths of the prefix that a later job is likely to share
     preamble: int = 0  # the length that all jobs share
     scope: str = ""  # jobs share computed tokens only within a scope
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.model.decoder import Decoder, Memory
+from engine.model.decoder import Decoder, PassState
 from engine.runtime.branch import Branch
 from engine.runtime.graphs import Graphs, staged
 from engine.runtime.job import TokenIds
@@ -56,7 +56,7 @@ class Runner:
             self.graph_passes += 1
         else:
             kv = decoder.new_kv(len(step.tokens), lasting=bool(step.kept))
-            memory = _restore(step, decoder.new_memory(step.past, kv, step.slots))
+            memory = _restore(step, decoder.new_pass_state(step.past, kv, step.slots))
             capacity = Capacity(len(step.tokens), len(step.runs))
             tables = self._upload(tabulate(step.runs, step.tokens, list(step.answers.values()), capacity))
             hidden = decoder.forward(Layout.over(tables, capacity, step.runs), memory, before_layer)
@@ -72,13 +72,13 @@ def _indices(values: Iterable[int]) -> Tensor:
     return torch.frombuffer(array("i", values), dtype=torch.int32)
 
 
-def _restore(step: Pass, memory: Memory) -> Memory:
+def _restore(step: Pass, memory: PassState) -> PassState:
     for slot, (states, tails) in step.restored.items():
         memory.states[:, slot], memory.tails[:, slot] = states, tails
     return memory
 
 
-def _save(step: Pass, memory: Memory) -> None:
+def _save(step: Pass, memory: PassState) -> None:
     """Branches get copies, which no later pass can overwrite."""
     for branch, run in step.kept.items():
         branch.kv = memory.kv[:, run.start : run.stop].clone()

@@ -10,7 +10,7 @@ import torch
 
 from engine.errors import EngineError, NumericalError, OutOfMemoryError
 from engine.hardware.devices import release_spare_memory
-from engine.runtime.backend import Facts, Totals
+from engine.runtime.backend import EngineStats, ModelInfo
 from engine.runtime.branch import Branch, grow, pending
 from engine.runtime.cache import PrefixCache, attach
 from engine.runtime.job import Job, TokenIds, stop_if_abandoned
@@ -28,7 +28,7 @@ class Scheduler:
     def __init__(self, runner: Runner, token_budget: int, cache_bytes: int = 0) -> None:
         self.runner, self.token_budget = runner, token_budget
         d = runner.decoder
-        self.facts = Facts(
+        self.info = ModelInfo(
             d.device,
             d.dtype,
             d.kernels.name,
@@ -41,7 +41,7 @@ class Scheduler:
             runner.graphs is not None,
         )
         self.cache = PrefixCache(cache_bytes)
-        self.totals = Totals()
+        self.totals = EngineStats()
         self.jobs: list[Job] = []  # oldest first
         self._recurrent = any(runner.decoder.config.recurrent)
         self._budget = token_budget  # lowered while memory is short
@@ -82,7 +82,7 @@ class Scheduler:
             ended()
         self._sweep()
         if not self.jobs:
-            release_spare_memory(self.facts.device)
+            release_spare_memory(self.info.device)
 
     def _launch(self) -> Callable[[], None] | None:
         queues = {job: pending(job.ends) for job in self.jobs if job.ends and not job.future.done()}
@@ -141,7 +141,7 @@ class Scheduler:
         for job, ends in ending.items():
             job.rows |= {prompt: logits[end] for end in ends for prompt in end.prompts}
             if len(job.rows) == job.suffixes.sequences:
-                job.settle(outcome(job, self.facts.dtype))
+                job.settle(outcome(job, self.info.dtype))
 
     def _make_room(self, taken: list[Branch], served: list[Job]) -> None:
         """Empty the cache and halve the passes. Fail a job only when the least of it does not fit."""

@@ -46,7 +46,7 @@ class Worker:
         except BaseException:  # Ctrl-C, if the thread is still loading
             self._abandon()
             raise
-        self._on_cpu = self.scheduler.facts.device.type == "cpu"
+        self._on_cpu = self.scheduler.info.device.type == "cpu"
 
     @property
     def unavailable(self) -> str | None:
@@ -135,7 +135,7 @@ class Worker:
             self._serve(scheduler, watch)
 
     def _serve(self, scheduler: Backend, watch: ContentionWatch) -> None:
-        on_cpu = scheduler.facts.device.type == "cpu"
+        on_cpu = scheduler.info.device.type == "cpu"
         job, closed = None, False
         try:
             watch.computing.clear()

@@ -17,7 +17,7 @@ from engine_kernels.reference.delta import delta_rule
 from engine_kernels.reference.experts import Stack, add_experts, stack
 from engine_kernels.reference.matmul import add_linear, linear, pack, swiglu
 from engine_kernels.reference.norm import gated_norm, normalize
-from engine_kernels.reference.rope import rotate
+from engine_kernels.reference.rope import apply_rope
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Kernels:
     add_experts: Callable[..., Tensor] = add_experts
     normalize: Callable[..., Any] = normalize
     gated_norm: Callable[..., Tensor] = gated_norm
-    rotate: Callable[..., Tensor] = rotate
+    apply_rope: Callable[..., Tensor] = apply_rope
     attend: Callable[..., Tensor] = attend
     convolve: Callable[..., Tensor] = convolve
     delta_rule: Callable[..., Tensor] = delta_rule

@@ -13,7 +13,7 @@ from engine import Engine, ModelError
 from engine.checkpoint import memory as fit
 from engine.checkpoint.fingerprint import sampled_fingerprint
 from engine.checkpoint.loader import Loader
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import Checkpoint, Stored, stored_tensors
 from engine.generic import loader as generic_load
 from engine.loading.settings import Settings
@@ -152,7 +152,7 @@ def test_the_generic_path_imports_it_that_way_before_it_loads(cause, tmp_path, m
     save(tmp_path, model, model.state_dict(), **{"quantization_config": BNB} if cause == "stored" else {})
     settings = Settings.resolve("cpu", "float32", generic=True, quantize="nf4" if cause == "asked" else None)
     with pytest.raises(ModelError, match="imported first"):
-        start(Source("model", tmp_path, tmp_path if cause == "adapter" else None), settings, None)
+        start(ModelSource("model", tmp_path, tmp_path if cause == "adapter" else None), settings, None)
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
@@ -161,10 +161,10 @@ def test_the_estimate_is_close_to_what_is_loaded(form, quantize, tmp_path):
     model = wide("hybrid-moe")
     tensors = quantized(model, form, PROJECTIONS)[0] if form else model.state_dict()
     save(tmp_path, model, tensors, wrapped=True, **FP8 if form is fp8 else {})
-    estimate = fit.Census.of(stored_tensors(tmp_path)).bytes(torch.float32, quantize)
+    estimate = fit.ParameterCounts.of(stored_tensors(tmp_path)).bytes(torch.float32, quantize)
     with Engine.load(tmp_path, device="cpu", dtype="float32", quantize=quantize) as engine:
-        assert estimate == pytest.approx(engine.facts.weight_bytes, rel=0.1)
-        assert engine.facts.quantized == (quantize or {None: None, fp8: "fp8", four_bit: "nf4"}[form])
+        assert estimate == pytest.approx(engine.info.weight_bytes, rel=0.1)
+        assert engine.info.quantized == (quantize or {None: None, fp8: "fp8", four_bit: "nf4"}[form])
 
 
 @pytest.mark.parametrize("form", [fp8, four_bit])
@@ -172,7 +172,7 @@ def test_the_estimate_knows_that_an_adapter_widens_what_it_changes(form, tmp_pat
     model = wide("qwen3")
     stored = stored_tensors(save(tmp_path, model, quantized(model, form, PROJECTIONS)[0]))
     merged = {name.removeprefix("model.") for name in model.state_dict() if "_proj" in name}
-    estimate = fit.Census.of(stored, merged).bytes(torch.float32, None, as_stored=True)
+    estimate = fit.ParameterCounts.of(stored, merged).bytes(torch.float32, None, as_stored=True)
     assert estimate == pytest.approx(4 * model.num_parameters(), rel=0.1)
 
 
@@ -201,7 +201,7 @@ def test_a_model_that_cannot_fit_is_told_what_would(shape, dtype, free, advice, 
     monkeypatch.setattr(fit, "free_bytes", lambda device: free)
     with pytest.raises(ModelError, match=advice):
         fit.require_fit(
-            shape, fit.Census.of(shapes_of(shape)), torch.device("cpu"), dtype, None, as_stored=False
+            shape, fit.ParameterCounts.of(shapes_of(shape)), torch.device("cpu"), dtype, None, as_stored=False
         )
 
 
@@ -215,7 +215,7 @@ def test_a_model_that_cannot_fit_is_told_what_would(shape, dtype, free, advice, 
 def test_the_tree_pass_fits_where_the_generic_path_does_not(shape, free, options, tmp_path, monkeypatch):
     monkeypatch.setattr(fit, "free_bytes", lambda device: free)
     shape_config(shape).save_pretrained(tmp_path)
-    source, tensors = Source(shape, tmp_path), shapes_of(shape)
+    source, tensors = ModelSource(shape, tmp_path), shapes_of(shape)
     require_room(Settings.resolve("cpu", **options), source, tensors)
     with pytest.raises(ModelError, match="What would fit"):
         require_room(Settings.resolve("cpu", generic=True, **options), source, tensors)
@@ -227,7 +227,7 @@ def test_fp32_keeps_narrow_weights_where_wide_ones_would_not_fit(tmp_path, monke
     free = 4 * model.num_parameters()
     monkeypatch.setattr(fit, "free_bytes", lambda device, swap=True: free * (9 if swap else 1))
     with Engine.load(tmp_path, device="cpu", dtype="float32") as engine:
-        assert engine.facts.weight_bytes < 0.8 * free and "Memory is short" in caplog.text
+        assert engine.info.weight_bytes < 0.8 * free and "Memory is short" in caplog.text
         assert engine.dtype == torch.float32
 
 
@@ -245,7 +245,9 @@ def test_the_loader_takes_every_tensor_of_a_real_shape(tmp_path):
     loader = Loader(
         Checkpoint(tensors), read_config(tmp_path), torch.device("meta"), torch.bfloat16, Kernels()
     )
-    assert loader.load().bytes == pytest.approx(fit.Census.of(tensors).bytes(torch.bfloat16, None), rel=1e-3)
+    assert loader.load().bytes == pytest.approx(
+        fit.ParameterCounts.of(tensors).bytes(torch.bfloat16, None), rel=1e-3
+    )
 
 
 def test_the_sampled_fingerprint_follows_the_weights_and_not_the_files(tmp_path):
@@ -254,7 +256,7 @@ def test_the_sampled_fingerprint_follows_the_weights_and_not_the_files(tmp_path)
     name = "model.layers.1.self_attn.v_proj.weight"
 
     def of(folder, tensors, **options):
-        return sampled_fingerprint(Source(folder, save(tmp_path / folder, model, tensors, **options)))
+        return sampled_fingerprint(ModelSource(folder, save(tmp_path / folder, model, tensors, **options)))
 
     assert of("a", tensors) == of("b", tensors, shards=3, transformers_version="9")
     assert of("a", tensors) != of("c", tensors | {name: tensors[name] * 1.01})

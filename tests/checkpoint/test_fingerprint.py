@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from engine.checkpoint import filehash
 from engine.checkpoint.filehash import file_hash
 from engine.checkpoint.fingerprint import fingerprint, sampled_fingerprint
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError
 from engine.files import ModelFiles
 from tests.conftest import SMOL
@@ -53,7 +53,7 @@ def model(tmp_path):
 
 
 def of(folder, adapter=None, tensors=None):
-    return fingerprint(Source("m", folder, adapter), tensors)
+    return fingerprint(ModelSource("m", folder, adapter), tensors)
 
 
 def true_hash(path):
@@ -112,7 +112,7 @@ def test_a_state_dict_is_hashed_whole(model):
 def test_both_forms_stay_as_calibrations_name_them(model):
     (model / WEIGHTS).write_bytes(b"weights")
     assert of(model) == "d2803d45fb619314"
-    assert sampled_fingerprint(Source("m", model), {"w": torch.arange(100.0)}) == "1a3ebeba15135dc4"
+    assert sampled_fingerprint(ModelSource("m", model), {"w": torch.arange(100.0)}) == "1a3ebeba15135dc4"
 
 
 def test_a_folder_is_read_once_until_it_is_edited(model, reads):

@@ -167,7 +167,7 @@ def test_transformers_cache_is_listed_once_at_its_own_commit(hub, base, go_silen
     hub.publish("org/tuned", like=base)
     assert text_of(load_prompter("org/tuned")).startswith("<s>Decide.")
     go_silent()
-    assert ModelFiles.find("org/tuned").recipe
+    assert ModelFiles.find("org/tuned").decision
     assert hub.requests == []
 
 
@@ -190,7 +190,7 @@ def test_a_silent_hub_is_waited_for_once_and_heard_when_it_returns(hub, base, go
     monkeypatch.setattr(hub_client, "DEADLINE_S", 15)
     ModelFiles.find("org/tuned")
     finish_lookups()
-    assert ModelFiles.find("org/tuned").recipe
+    assert ModelFiles.find("org/tuned").decision
 
 
 def test_a_load_that_lacked_a_file_waits_for_the_hub_again(hub, monkeypatch):
@@ -280,8 +280,8 @@ def test_a_cached_model_stays_at_its_commit_until_the_user_moves_it(hub, base):
     assert pinned({"model": "org/base"})["revision"] == old
     hf_hub_download("org/base", "config.json")  # the manual's `hf download MODEL config.json`
     moved = ModelFiles.find("org/base")
-    assert moved.recipe and moved.source.commit == hub.refs["org/base", "main"] != old
-    assert ModelFiles.find("org/base", revision=old).recipe is None
+    assert moved.decision and moved.source.commit == hub.refs["org/base", "main"] != old
+    assert ModelFiles.find("org/base", revision=old).decision is None
 
 
 @pytest.mark.parametrize("ref", ["v2", "refs/pr/1", None])

@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from engine import Engine, ModelError
 from engine.checkpoint.config_keys import refuse_unknown_keys
 from engine.checkpoint.hub import Repo
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.checkpoint.unsupported import refuse_unreadable
 from tests.checkpoint.test_published import MODELS
 from tests.prompt.test_decision_files import LORA, TUNED, base, checkpoints, put, weights_among  # noqa: F401
@@ -71,7 +71,7 @@ def test_a_template_makes_up_for_the_prompt_alone(base, name):
 
 def check(folder, stored):
     refuse_unreadable(Repo.open(put(folder, {"config.json": stored})), {}, has_prompt=False)
-    refuse_unknown_keys(Source("m", folder), may_run_code=False)
+    refuse_unknown_keys(ModelSource("m", folder), may_run_code=False)
 
 
 def with_text(stored, **text):

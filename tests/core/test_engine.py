@@ -84,7 +84,7 @@ def test_answers_are_transformers_label_probabilities(smol):
     logits = unforked(AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32), whole)
     assert np.abs(smol.next_token_logits(whole, range(smol.vocab)).numpy() - logits).max() < 1e-3
     readings = (row[ids] for row, ids in zip(logits, prompt.labels, strict=True))
-    means = (np.mean(list(islice(readings, count)), axis=0) for count in prompt.readings)
+    means = (np.mean(list(islice(readings, count)), axis=0) for count in prompt.suffix_counts)
     scaled = (torch.tensor(mean) / temperature for mean, temperature in zip(means, (1, 1, 2), strict=True))
     leak, trade, harm = (each.softmax(0).tolist() for each in scaled)
     # The last trade is a catch-all, which gains as much as the other two fail to part.

@@ -42,7 +42,7 @@ def ask(prompter, question, **limit):
 def readings(prompter, question):
     """The text of each reading's suffix, and of its labels."""
     prompt = ask(prompter, question)
-    assert prompt.readings == [len(prompt.suffixes)]
+    assert prompt.suffix_counts == [len(prompt.suffixes)]
     return [
         (prompter.decode(suffix), [prompter.decode([token]).strip() for token in labels])
         for suffix, labels in zip(prompt.suffixes, prompt.labels, strict=True)

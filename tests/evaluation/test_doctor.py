@@ -29,7 +29,7 @@ class Fake:
     def __init__(self, skill=9.0, first=0.0, prose=-9.0, leak=0.0, orders=2, dtype="float32", quantized=None):
         self.skill, self.first, self.prose, self.leak, self.orders = skill, first, prose, leak, orders
         self.prompter = SimpleNamespace(encode=self.encode)
-        self.facts = SimpleNamespace(weight_bytes=1_500_000_000, quantized=quantized)
+        self.info = SimpleNamespace(weight_bytes=1_500_000_000, quantized=quantized)
         self.setup = SimpleNamespace(precision=dtype)
         self.calls = []
 
@@ -114,7 +114,9 @@ def test_a_prompt_that_is_read_by_letters_and_by_words_counts_both():
             prompt = super().encode(request)
             suffixes = [suffix for suffix in prompt.suffixes for _ in range(2)]
             labels = [ids for letters in prompt.labels for ids in (letters, [PROSE] * len(letters))]
-            return Prompt(prompt.prefix, suffixes, labels, [2 * count for count in prompt.readings], [], [])
+            return Prompt(
+                prompt.prefix, suffixes, labels, [2 * count for count in prompt.suffix_counts], [], []
+            )
 
     answers = report_on(Wordy(skill=30, prose=30)).answers
     assert (answers.least_label_mass, answers.first_option_bias) == pytest.approx((1, 0), abs=1e-6)

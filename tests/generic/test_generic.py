@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from bench.shapes import random_model
 from engine import Choice, Engine, Noul
 from engine.checkpoint.quantized import bitsandbytes
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError, NumericalError, OutOfMemoryError
 from engine.generic import passes as generic_passes
 from engine.generic import selfcheck as generic_check
@@ -89,7 +89,7 @@ def edit_tensors(path, change):
 
 def backend_for(folder, dtype="float32", adapter=None, token_budget=32, **options):
     settings = Settings.resolve("cpu", dtype, generic=True, token_budget=token_budget, **options)
-    return start(Source("tiny", folder, adapter), settings, None)
+    return start(ModelSource("tiny", folder, adapter), settings, None)
 
 
 def run(backend, prompts):
@@ -197,7 +197,7 @@ def test_the_engine_gives_the_same_answers_on_either_path(smol, caplog):
     with Engine.load(smol.name, dtype="float32", generic=True) as engine:
         ours, theirs = (e.system_one("Water is pooling", questions) for e in (engine, smol))
         assert (engine.kernels, engine.context, engine.vocab) == ("generic", smol.context, smol.vocab)
-        assert engine.facts.weight_bytes == pytest.approx(135e6 * 4, rel=0.01)
+        assert engine.info.weight_bytes == pytest.approx(135e6 * 4, rel=0.01)
     assert "slower" in caplog.text
     assert ours.usage.input_tokens == theirs.usage.input_tokens
     assert ours.nouls["leak"].noul == pytest.approx(theirs.nouls["leak"].noul, abs=1e-4)
@@ -353,8 +353,8 @@ def test_nf4_matches_its_dequantised_weights_asked_for_stored_or_adapted(tmp_pat
     AutoModelForCausalLM.from_pretrained(plain, device_map="cpu", **nf4).save_pretrained(stored)
     reference = dequantized(stored)
     for backend in backend_for(plain, quantize="nf4"), backend_for(stored):
-        assert backend.facts.quantized == "nf4"
-        assert backend.facts.weight_bytes < model_of("llama").get_memory_footprint() / 3
+        assert backend.info.quantized == "nf4"
+        assert backend.info.weight_bytes < model_of("llama").get_memory_footprint() / 3
         assert backend.forks_up_to
         assert error(backend, reference) < 1e-3
     adapted = lora_for(reference, tmp_path / "lora", ["v_proj"])

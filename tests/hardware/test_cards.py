@@ -11,19 +11,19 @@ import torch
 from bench.shapes import shape_config
 from engine import ModelError, UnavailableError
 from engine.checkpoint import memory as fit
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.hardware import cgroup
 from engine.loading import startup
 from engine.loading.settings import Settings
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
 from engine.model.weights import Weights
-from engine.runtime.graphs import Limits
+from engine.runtime.graphs import GraphLimits
 from engine_kernels import Kernels
 
 GB = 10**9
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-DEFAULT = fit.Census(matrices=3_570_000_000, others=636_000_000)  # Qwen3.5-4B
+DEFAULT = fit.ParameterCounts(matrices=3_570_000_000, others=636_000_000)  # Qwen3.5-4B
 OLD_DRIVER = (
     "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver."
 )
@@ -106,8 +106,8 @@ def test_the_generic_path_takes_fp16_only_when_asked(card, asked, dtype, tmp_pat
         startup, "require_fit", lambda _, __, ___, dtype, *rest, **named: judged.append(dtype)
     )
     monkeypatch.setattr("engine.generic.scheduler.start_generic", lambda source, settings, _: settings.dtype)
-    startup.require_room(settings, Source("135M", tmp_path), [])
-    assert judged == [startup.start(Source("135M", tmp_path), settings, {})] == [dtype]
+    startup.require_room(settings, ModelSource("135M", tmp_path), [])
+    assert judged == [startup.start(ModelSource("135M", tmp_path), settings, {})] == [dtype]
 
 
 @pytest.mark.parametrize(
@@ -168,16 +168,16 @@ def default_model(tmp_path):
 
 @pytest.mark.parametrize("free", [0.84 * GB, 1.9 * GB, 3.8 * GB], ids=["least allowed", "10 GB", "12 GB"])
 def test_graph_buffers_shrink_on_a_small_card(default_model, free):
-    limits = Limits.within(free, default_model, 4096)
-    memory = default_model.new_memory([], default_model.new_kv(limits.rows + limits.past), limits.slots)
+    limits = GraphLimits.within(free, default_model, 4096)
+    memory = default_model.new_pass_state([], default_model.new_kv(limits.rows + limits.past), limits.slots)
     assert free / 8 < memory.kv.nbytes + memory.states.nbytes + memory.tails.nbytes <= free / 3
     assert limits.rows >= 256 and limits.past >= 2048 and limits.slots >= 3
 
 
 def test_graph_buffers_are_whole_on_a_large_card(default_model):
-    assert Limits.within(15 * GB, default_model, 4096) == Limits(4096, 32768, 13)
+    assert GraphLimits.within(15 * GB, default_model, 4096) == GraphLimits(4096, 32768, 13)
     short = replace(default_model.config, context=1000)
-    assert Limits.within(15 * GB, Decoder(short, default_model.weights, Kernels()), 64).past == 1000
+    assert GraphLimits.within(15 * GB, Decoder(short, default_model.weights, Kernels()), 64).past == 1000
 
 
 def v1(limit, used, cache=0):

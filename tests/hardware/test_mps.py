@@ -139,7 +139,7 @@ def test_the_users_own_cap_stands(mac):
 @pytest.mark.parametrize(("held", "releases"), [(8.5e9, 0), (11e9, 1)])
 def test_an_idle_engine_gives_back_much_freed_memory(held, releases, tmp_path, monkeypatch):
     scheduler, emptied = scheduler_for(decoder_for(tiny("qwen2"), tmp_path), 16), []
-    scheduler.facts = replace(scheduler.facts, device=torch.device("mps"))
+    scheduler.info = replace(scheduler.info, device=torch.device("mps"))
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 8.4e9)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: held)
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append(scheduler.totals.passes))

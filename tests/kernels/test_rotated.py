@@ -13,7 +13,7 @@ from engine_kernels import Kernels
 from engine_kernels.cpu import cpu_kernels
 from engine_kernels.cpu import int8 as cpu_int8
 from engine_kernels.quant import row as rotated
-from engine_kernels.quant.row import Rotated
+from engine_kernels.quant.row import RowQuantized
 from tests.support.checkpoints import PROJECTIONS, fp8, quantized, save, wide
 from tests.support.models import TOKEN_IDS, forked_prompts, tiny, unforked
 
@@ -21,7 +21,7 @@ from tests.support.models import TOKEN_IDS, forked_prompts, tiny, unforked
 PROMPTS = [prompt for seed in range(6) for prompt in forked_prompts(40, [1, 5, 12, 33] * 2, seed)]
 EVERY_EXPERT = {"num_experts_per_tok": 6}  # a changed choice would hide any other error
 PATHS = {
-    "portable": rotated.with_rotated(Kernels(), torch.float32),
+    "portable": rotated.with_row_quantized(Kernels(), torch.float32),
     "cpu": cpu_kernels(torch.float32, prepack=True, int8=True),
 }
 
@@ -52,13 +52,13 @@ def test_outliers_leave_bits_for_the_rest(width, path):
 def test_the_cpu_never_saturates(rows):
     weight = torch.randn(200, 256)
     packed = cpu_int8._pack(weight, torch.int8)
-    x = Rotated(torch.randint(2, (rows, 256)).mul(254).sub(127).to(torch.int8), torch.rand(rows))
+    x = RowQuantized(torch.randint(2, (rows, 256)).mul(254).sub(127).to(torch.int8), torch.rand(rows))
     codes = (
         rotated.turn(weight, rotated.rotation(256, weight.device, weight.dtype))
         / 128
         / packed.scales[:, None]
     )
-    expected = rotated.multiply(x, Rotated(codes.round().to(torch.int8), packed.scales), torch.float32)
+    expected = rotated.multiply(x, RowQuantized(codes.round().to(torch.int8), packed.scales), torch.float32)
     torch.testing.assert_close(cpu_int8._multiply(x, packed, torch.float32), expected)
 
 
@@ -74,7 +74,7 @@ def test_a_model_stays_close(family, dtype, tmp_path):
     save(tmp_path, model, model.state_dict())
     with Engine.load(tmp_path, device="cpu", dtype=dtype, quantize="int8") as engine:
         logits = engine.next_token_logits(PROMPTS, TOKEN_IDS)
-        assert engine.facts.quantized == "rotated int8"
+        assert engine.info.quantized == "rotated int8"
     assert 1e-3 < drift(logits, model) < 0.1
 
 
@@ -83,8 +83,8 @@ def test_a_quantised_checkpoint_can_be_run_in_int8(tmp_path):
     save(tmp_path, plain, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
     with Engine.load(tmp_path, device="cpu", dtype="float32", quantize="int8") as engine:
         assert drift(engine.next_token_logits(PROMPTS, TOKEN_IDS), plain) < 0.1
-        estimate = fit.Census.of(stored_tensors(tmp_path)).bytes(engine.dtype, "int8")
-        assert engine.facts.weight_bytes == pytest.approx(estimate, rel=0.1)
+        estimate = fit.ParameterCounts.of(stored_tensors(tmp_path)).bytes(engine.dtype, "int8")
+        assert engine.info.weight_bytes == pytest.approx(estimate, rel=0.1)
 
 
 def test_an_overflow_is_still_an_error(tmp_path):
@@ -107,7 +107,7 @@ def any_device(monkeypatch):
 def test_fp8_keeps_an_outliers_error_from_the_rest():
     x, weight = torch.randn(20, 256), torch.randn(300, 256)
     x[:, 5], weight[:, 5] = 1000, 0
-    kernels = rotated.with_rotated(Kernels(), torch.float32)
+    kernels = rotated.with_row_quantized(Kernels(), torch.float32)
     product = kernels.add_linear(torch.zeros(20, 300), x, kernels.pack(weight, torch.float8_e4m3fn))
     assert (product - x @ weight.T).norm() < 0.05 * product.norm()
 
@@ -119,8 +119,8 @@ def test_experts_stay_as_they_are(family, quantize, most, tmp_path, any_device):
     save(tmp_path, model, model.state_dict())
     with Engine.load(tmp_path, device="cpu", dtype="float32", quantize=quantize, tune=False) as engine:
         assert 1e-3 < drift(engine.next_token_logits(PROMPTS, TOKEN_IDS), model) < most
-        estimate = fit.Census.of(stored_tensors(tmp_path)).bytes(engine.dtype, quantize)
-        assert engine.facts.weight_bytes == pytest.approx(estimate, rel=0.1)
+        estimate = fit.ParameterCounts.of(stored_tensors(tmp_path)).bytes(engine.dtype, quantize)
+        assert engine.info.weight_bytes == pytest.approx(estimate, rel=0.1)
 
 
 @pytest.mark.parametrize(("family", "count"), [("hybrid", 3), ("hybrid-moe", 2)])  # experts are left alone
@@ -131,7 +131,7 @@ def test_fp8_matmuls_and_fp8_checkpoints_have_different_precisions(family, count
     for quantize in (None, "int8", "fp8"):
         with Engine.load(tmp_path, device="cpu", dtype="float32", quantize=quantize, tune=False) as engine:
             assert drift(engine.next_token_logits(PROMPTS, TOKEN_IDS), plain) < 0.3
-            forms.add(engine.facts.quantized)
+            forms.add(engine.info.quantized)
     assert len(forms) == count
 
 

@@ -12,12 +12,12 @@ from dataclasses import replace
 from engine.errors import ModelError
 from engine.loading.selfcheck import check_graphs, check_kernels
 from engine.model.decoder import Decoder
-from engine.runtime.graphs import Graphs, Limits, Recorder
+from engine.runtime.graphs import GraphCapture, GraphLimits, Graphs
 from engine.runtime.runner import Runner
 from engine_kernels import Kernels
 from engine_kernels.cuda import Chip, triton_kernels
 from engine_kernels.layout import LONG_PAST, TAIL, Capacity, Layout, Run, tabulate
-from engine_kernels.quant.block import Compact
+from engine_kernels.quant.block import BlockQuantized
 from engine_kernels.reference.experts import Experts, stack
 
 ON_GPU = torch.cuda.is_available()
@@ -114,12 +114,14 @@ def matrix(rows, columns, form, dtype):
     if form == "nf4":
         pairs = torch.cartesian_prod(*[torch.linspace(-1, 1, 16, device=DEVICE)] * 2)
         codes = torch.randint(256, (rows, columns // 2), device=DEVICE, dtype=torch.uint8)
-        return Compact(form, pairs, codes, weight.view(rows, -1, 64).abs().amax(-1))
+        return BlockQuantized(form, pairs, codes, weight.view(rows, -1, 64).abs().amax(-1))
     kind, largest = {"fp8": (torch.float8_e4m3fn, 448), "int8": (torch.int8, 127)}[form]
     blocks = weight.view(rows, -1, 32)
     scales = blocks.abs().amax(-1) / largest
     codes = (blocks / scales[..., None]).to(kind).view(torch.uint8).flatten(1)
-    return Compact(form, torch.arange(256, device=DEVICE).byte().view(kind).float()[:, None], codes, scales)
+    return BlockQuantized(
+        form, torch.arange(256, device=DEVICE).byte().view(kind).float()[:, None], codes, scales
+    )
 
 
 @each_dtype
@@ -163,7 +165,7 @@ def test_rotate(dim, rotated, normed, dtype):
     angles = randn(5, rotated // 2) * 3
     norm = randn(9 + 3, dim) if normed else None
     qkv, kv = strided(5, 9 + 6, dim, dtype), randn(5, 6, dim, dtype=dtype)
-    assert_matches("rotate", dtype, qkv, angles.cos(), angles.sin(), norm, 1e-6, kv)
+    assert_matches("apply_rope", dtype, qkv, angles.cos(), angles.sin(), norm, 1e-6, kv)
 
 
 @each_dtype
@@ -224,7 +226,9 @@ def test_the_mix_of_triton_and_torch_for_a_t4_matches_transformers_in_fp16(tmp_p
 def test_a_bucket_serves_different_trees(tmp_path):
     """The interpreter has no graphs: there it shows only that the kernels read the tree from the tables."""
     decoder = decoder_for(tiny("hybrid"), tmp_path, TRITON, device=DEVICE)
-    graphs = Graphs(decoder, Limits.full(decoder, 32), Recorder() if ON_GPU else lambda forward: forward)
+    graphs = Graphs(
+        decoder, GraphLimits.full(decoder, 32), GraphCapture() if ON_GPU else lambda forward: forward
+    )
     replay, replayed = graphs.replay, []
     graphs.replay = lambda step: replayed.append(len(step.tokens)) or replay(step)
     for prompts in (forked_prompts(20, [3, 1, 7]), forked_prompts(0, [9, 9]), forked_prompts(40, [2, 8])):
@@ -256,6 +260,6 @@ def test_the_self_check_notices_a_mock_graph_that_replays_stale_tables(tmp_path)
         result = forward()
         return lambda: result
 
-    check_graphs(Runner(decoder, Graphs(decoder, Limits.full(decoder, 16), lambda forward: forward)))
+    check_graphs(Runner(decoder, Graphs(decoder, GraphLimits.full(decoder, 16), lambda forward: forward)))
     with pytest.raises(ModelError, match="graph"):
-        check_graphs(Runner(decoder, Graphs(decoder, Limits.full(decoder, 16), stale)))
+        check_graphs(Runner(decoder, Graphs(decoder, GraphLimits.full(decoder, 16), stale)))

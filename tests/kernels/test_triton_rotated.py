@@ -17,9 +17,9 @@ from triton.runtime import interpreter
 from engine.errors import ModelError
 from engine.loading.selfcheck import check_kernels
 from engine.model.decoder import Decoder
-from engine_kernels.cuda import Chip, rotated_matmul, with_rotated
+from engine_kernels.cuda import Chip, rotated_matmul, with_row_quantized
 from engine_kernels.quant import row as rotated
-from engine_kernels.quant.row import Rotated
+from engine_kernels.quant.row import RowQuantized
 from tests.kernels.test_triton import CHIP, DEVICE, ON_GPU, PLAIN, TOLERANCE, TRITON, each_dtype, place, randn  # noqa: F401
 
 CODES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -54,8 +54,8 @@ def assert_same_codes(ours, theirs, tolerance):
 @pytest.mark.parametrize(("rows", "hidden", "width"), [(5, 48, 80), (20, 256, 384)])
 def test_rows_get_the_references_codes(rows, hidden, width, dtype, form):
     tuned, plain = (
-        with_rotated(TRITON, dtype, CHIP),
-        rotated.with_rotated(PLAIN, dtype),
+        with_row_quantized(TRITON, dtype, CHIP),
+        rotated.with_row_quantized(PLAIN, dtype),
     )
     residual, norm, gate_up = (
         randn(rows, hidden),
@@ -99,15 +99,15 @@ def test_every_tile_multiplies_its_codes(rows, width, depth, processors, hopper,
 def test_a_value_that_is_not_finite_spoils_its_row_alone(form):
     x, weight = randn(3, 128), rotated.pack(randn(16, 128), CODES[form])
     x[1, 7], x[2, 9] = torch.nan, torch.inf
-    out = with_rotated(TRITON, torch.float32, CHIP).add_linear(randn(3, 16), x, weight)
+    out = with_row_quantized(TRITON, torch.float32, CHIP).add_linear(randn(3, 16), x, weight)
     assert out[0].isfinite().all() and not out[1:].isfinite().any()
 
 
 @each_form
 def test_the_self_check_passes_good_kernels_and_names_a_bad_one(form, tmp_path):
-    reference = rotated.with_rotated(PLAIN, torch.float32)
+    reference = rotated.with_row_quantized(PLAIN, torch.float32)
     plain = decoder_for(tiny("qwen3-moe"), tmp_path, reference, device=DEVICE, quantize=form)
-    tuned = with_rotated(PLAIN, torch.float32, CHIP)
+    tuned = with_row_quantized(PLAIN, torch.float32, CHIP)
 
     def check(**operators):
         check_kernels(Decoder(plain.config, plain.weights, replace(reference, **operators)), 130, reference)
@@ -115,7 +115,7 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(form, tmp_path):
     def altered(change):
         def normalize(*arguments):
             x = reference.normalize(*arguments)
-            return change(x) if isinstance(x, Rotated) else x
+            return change(x) if isinstance(x, RowQuantized) else x
 
         return normalize
 

@@ -16,7 +16,7 @@ from bench.workloads import Workload
 from engine import Engine
 from engine.loading import cuda, startup
 from engine.loading.settings import Settings
-from engine.runtime.graphs import Graphs, Limits
+from engine.runtime.graphs import GraphLimits, Graphs
 from engine.runtime.plan import Pass
 from engine_kernels import Kernels, cpu
 from engine_kernels.layout import Capacity, Layout, tabulate
@@ -83,9 +83,9 @@ def test_check_device_fails_on_a_slower_path(check_device, monkeypatch, target, 
 
 def test_check_device_fails_on_a_wrong_answer(check_device, monkeypatch):
     def no_rope(qkv, cos, sin, *rest):
-        return PLAIN.rotate(qkv, torch.ones_like(cos), torch.zeros_like(sin), *rest)
+        return PLAIN.apply_rope(qkv, torch.ones_like(cos), torch.zeros_like(sin), *rest)
 
-    monkeypatch.setattr(startup, "cpu_kernels", without(rotate=no_rope))
+    monkeypatch.setattr(startup, "cpu_kernels", without(apply_rope=no_rope))
     assert "fp32 logits are" in check_device()[0]
 
 
@@ -106,7 +106,7 @@ class MockGraphs:
     """Launches the operators one by one."""
 
     def __init__(self, decoder, limits, record):
-        self.decoder, self.memory = decoder, decoder.new_memory([], decoder.new_kv(limits.rows), 1)
+        self.decoder, self.memory = decoder, decoder.new_pass_state([], decoder.new_kv(limits.rows), 1)
 
     def fits(self, step):
         return True
@@ -114,7 +114,7 @@ class MockGraphs:
     def replay(self, step):
         capacity = Capacity(len(step.tokens), len(step.runs))
         tables = tabulate(step.runs, step.tokens, list(step.answers.values()), capacity)
-        memory = self.decoder.new_memory(step.past, self.memory.kv[:, : capacity.rows], 1)
+        memory = self.decoder.new_pass_state(step.past, self.memory.kv[:, : capacity.rows], 1)
         return self.decoder.forward(Layout.over(tables, capacity, step.runs), memory)
 
 
@@ -131,7 +131,7 @@ def ignores_the_past(q, kv, past, gate, layout):
 def mock_cuda(tmp_path, monkeypatch):
     """Loads a model on the CPU, and builds its runner as on CUDA."""
     monkeypatch.setattr(cuda, "_triton_kernels", mock_triton)
-    monkeypatch.setattr(cuda, "Recorder", lambda: None)
+    monkeypatch.setattr(cuda, "GraphCapture", lambda: None)
     monkeypatch.setattr(cuda, "Graphs", MockGraphs)
     tiny(**DEEP).save_pretrained(tmp_path)
 
@@ -147,7 +147,7 @@ def mock_cuda(tmp_path, monkeypatch):
 def test_mock_cuda_can_stop_at_the_kernels(mock_cuda):
     with mock_cuda(graphs=False) as engine:
         assert path_taken(engine, "cuda")["name"] == "triton kernels without graphs"
-        assert engine.facts.fallback is None
+        assert engine.info.fallback is None
 
 
 def test_mock_cuda_counts_its_graphs(mock_cuda):
@@ -164,7 +164,7 @@ def test_mock_cuda_counts_its_graphs(mock_cuda):
         (cuda, "_triton_kernels", raises, "cpu", "Triton kernels failed with RuntimeError: planted"),
         (cuda, "_triton_kernels", partial(mock_triton, attend=ignores_the_past), "cpu", "attend is off"),
         (cuda, "_triton_kernels", partial(mock_triton, attend=PLAIN.attend), "triton", "plain torch: attend"),
-        (cuda, "Recorder", raises, "triton", "CUDA graphs failed with RuntimeError: planted"),
+        (cuda, "GraphCapture", raises, "triton", "CUDA graphs failed with RuntimeError: planted"),
         (cuda, "free_bytes", lambda _: 1000, "triton", "too little for their buffers"),
         (cuda, "Graphs", WrongGraphs, "triton", "a CUDA graph is off"),
         (MockGraphs, "fits", lambda *_: False, "triton", "only 0 of"),
@@ -179,7 +179,7 @@ def test_mock_cuda_still_answers_after_a_fault_and_is_found_out(
         path = path_taken(engine, "cuda")
     assert np.abs(logits - unforked(tiny(**DEEP), PROMPTS)).max() < 1e-3
     assert path["kernels"] == kernels and said in path["faults"][0]
-    assert not engine.facts.fallback or ("TUNED CUDA PATH FAILED" in caplog.text and said in caplog.text)
+    assert not engine.info.fallback or ("TUNED CUDA PATH FAILED" in caplog.text and said in caplog.text)
 
 
 @pytest.fixture
@@ -201,14 +201,14 @@ def test_mock_t4_takes_no_graphs_and_that_is_its_fast_path(mock_t4, monkeypatch,
 def test_mock_t4_compiles_nothing_for_bf16(mock_t4, monkeypatch, caplog):
     monkeypatch.setattr(cuda, "_triton_kernels", raises)
     with mock_t4(dtype="bfloat16") as engine:
-        assert "float16 is faster" in engine.facts.fallback and "planted" not in caplog.text
+        assert "float16 is faster" in engine.info.fallback and "planted" not in caplog.text
 
 
 @pytest.mark.parametrize(
     ("name", "planted", "said"),
     [
         ("Graphs", MockGraphs, "triton kernels in CUDA graphs ("),
-        ("Recorder", raises, "triton kernels, without CUDA graphs; fallback: the CUDA graphs failed"),
+        ("GraphCapture", raises, "triton kernels, without CUDA graphs; fallback: the CUDA graphs failed"),
         ("_triton_kernels", raises, "cpu kernels; fallback: the Triton kernels failed"),
         ("_triton_kernels", partial(mock_triton, attend=PLAIN.attend), "(torch for attend), without CUDA"),
     ],
@@ -222,7 +222,7 @@ def test_the_last_line_of_a_load_names_the_path(mock_cuda, monkeypatch, caplog, 
 
 def test_a_pass_beyond_the_graphs_limits_runs_without_them(tmp_path):
     decoder = decoder_for(tiny("hybrid"), tmp_path)
-    graphs = Graphs(decoder, Limits(rows=32, past=50, slots=3), lambda forward: forward)
+    graphs = Graphs(decoder, GraphLimits(rows=32, past=50, slots=3), lambda forward: forward)
     largest = Pass(tokens=[0] * 32, past=[decoder.new_kv(50)], slots=3)
     assert graphs.fits(largest)
     for more in {"tokens": [0] * 33}, {"past": [decoder.new_kv(51)]}, {"slots": 4}:
@@ -251,4 +251,4 @@ def test_the_build_and_the_capture_show_progress(mock_cuda, terminal, monkeypatc
 def test_mock_cuda_untuned_takes_the_kernels_only_for_8_bits(mock_cuda, quantize, kernels):
     with mock_cuda(tune=False, quantize=quantize) as engine:
         assert path_taken(engine, "cuda")["name"] == f"{kernels} kernels without graphs"
-        assert engine.facts.fallback is None
+        assert engine.info.fallback is None

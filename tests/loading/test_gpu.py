@@ -56,7 +56,7 @@ def test_8_bit_matmuls_run_in_triton_tuned_or_not(form, tune, tmp_path):
     model = tiny("qwen2", num_hidden_layers=5)  # more than a load checks
     with load(model, tmp_path, quantize=form, tune=tune) as engine:
         assert 1e-3 < drift(engine, model) < {"int8": 0.1, "fp8": 0.3}[form]
-        assert (engine.kernels, engine.facts.fallback) == ("triton", None)
+        assert (engine.kernels, engine.info.fallback) == ("triton", None)
         if tune:
             assert_all_fast(engine)
 

@@ -53,14 +53,16 @@ def spoil(monkeypatch, space, name, how):
 def ask(**options):
     with Engine.load(tiny_folder(), device="cpu", dtype="float32", **options) as engine:
         reply = engine.system_one(REQUEST["state"], REQUEST["questions"])
-        return reply.answers["leak"].noul, engine.facts.fallback
+        return reply.answers["leak"].noul, engine.info.fallback
 
 
 @pytest.mark.parametrize("how", ["gone", "another signature"])
 @pytest.mark.parametrize(("space", "name", "quantize"), OPERATORS)
 def test_the_engine_answers_without_an_operator(monkeypatch, warnings, space, name, quantize, how):
     with monkeypatch.context() as patch:  # the reference, since int8 weights are rounded to suit the CPU
-        patch.setattr(cpu, "with_int8", lambda kernels, dtype, wide: rotated.with_rotated(kernels, dtype))
+        patch.setattr(
+            cpu, "with_int8", lambda kernels, dtype, wide: rotated.with_row_quantized(kernels, dtype)
+        )
         expected, fallback = ask(quantize=quantize)
     assert (fallback, warnings()) == (None, [])
     spoil(monkeypatch, space, name, how)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from engine.checkpoint.fingerprint import fingerprint, sampled_fingerprint
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.digest import digest
 from engine.harness import Calibration, read_decisions
 from engine.schema import wording_hash
@@ -65,6 +65,6 @@ def test_receipts_and_labels_of_version_1():
 
 def test_the_fingerprint_that_calibrations_name(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    model = Source("m", tmp_path), {"w": torch.arange(100.0)}
+    model = ModelSource("m", tmp_path), {"w": torch.arange(100.0)}
     assert sampled_fingerprint(*model) == "1a3ebeba15135dc4"  # in version 1 files
     assert fingerprint(*model) == "ca76bfc2f19a7a47"

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from engine.errors import RequestError, SettingError, TooLongError
-from engine.prompt.decision import DecisionPrompter, Recipe, encoder, sandbox
+from engine.prompt.decision import DecisionConfig, DecisionPrompter, encoder, sandbox
 from engine.schema import Request
 from engine.tokens import TokenTree
 from tests.conftest import SMOL
@@ -76,7 +76,7 @@ def tokenizer(request, tmp_path_factory):
 def write(tmp_path, smol_tokenizer):
     def prompter(template=CHAT, settings=LETTERS, tokenizer=smol_tokenizer, context=50_000, orders=None):
         (tmp_path / "decision.json").write_text(json.dumps(settings | {"chat_template": template}))
-        return DecisionPrompter(tokenizer, Recipe.of_user(tmp_path), context, orders)
+        return DecisionPrompter(tokenizer, DecisionConfig.of_user(tmp_path), context, orders)
 
     return prompter
 
@@ -131,7 +131,9 @@ def test_ids_and_labels_equal_those_of_transformers(write, tokenizer, name):
             assert labels == (expected[::-1] if question.type == "noul" else expected)
         assert all(prompt.suffixes)
         assert prompter.preamble <= len(prompt.prefix)
-        assert prompt.marks == sorted(mark for mark in set(prompt.marks) if 0 < mark < len(prompt.prefix))
+        assert prompt.cache_points == sorted(
+            mark for mark in set(prompt.cache_points) if 0 < mark < len(prompt.prefix)
+        )
 
 
 def test_the_exact_prompts(write, smol_tokenizer):
@@ -250,7 +252,7 @@ def test_a_mark_lies_where_a_conversation_grows(write, tokenised, template):
     turns = [{"role": ["assistant", "user"][at % 2], "content": f"Turn {at} is here."} for at in range(201)]
     earlier = encode(prompter, turns[:-1])
     tokenised.clear()
-    later, mark = encode(prompter, turns, WHO), [*earlier.marks, len(earlier.prefix)][0]
+    later, mark = encode(prompter, turns, WHO), [*earlier.cache_points, len(earlier.prefix)][0]
     assert later.prefix[:mark] == earlier.prefix[:mark]
     assert len(earlier.prefix) - mark < 12
     assert sum(tokenised) < 4000
@@ -261,8 +263,8 @@ def test_a_mark_lies_at_the_end_of_a_large_field(write):
     first, second = (
         encode(prompter, {"policy": policy, "note": note * 9}) for note in ("Late. ", "Broken! ")
     )
-    assert first.prefix[: first.marks[0]] == second.prefix[: first.marks[0]]
-    assert prompter.decode(first.prefix[: first.marks[0]]).count("week") == 40
+    assert first.prefix[: first.cache_points[0]] == second.prefix[: first.cache_points[0]]
+    assert prompter.decode(first.prefix[: first.cache_points[0]]).count("week") == 40
 
 
 @pytest.mark.parametrize("orders", [2, 3])
@@ -272,12 +274,12 @@ def test_in_every_order_a_label_is_read_for_the_option_beside_it(write, template
     prompter = write(template, LETTERS | {"labels": {"noul": noul}}, orders=orders)
     sides = WET | {"criteria": {"true": "soaked", "false": "dry"}}
     prompt = encode(prompter, "Rain", sides, WHO, HOW)
-    assert prompt.readings == [2, orders, 2]  # a scale is only ever reversed
+    assert prompt.suffix_counts == [2, orders, 2]  # a scale is only ever reversed
     given = encode(write(template, LETTERS | {"labels": {"noul": noul}}), "Rain", sides, WHO, HOW)
     assert [whole(prompt)[at] for at in (0, 2, 2 + orders)] == whole(given)
     assert len(set(map(tuple, prompt.suffixes))) == len(prompt.suffixes)
     words = [["soaked", "dry"], ["pipes", "roof", "gas"], HOW["criteria"]]
-    expected = [own for own, count in zip(words, prompt.readings, strict=True) for _ in range(count)]
+    expected = [own for own, count in zip(words, prompt.suffix_counts, strict=True) for _ in range(count)]
     for suffix, labels, own in zip(prompt.suffixes, prompt.labels, expected, strict=True):
         for label, word in zip(labels, own, strict=True):
             assert re.search(rf"^{prompter.decode([label])}\W.*{word}", prompter.decode(suffix), re.MULTILINE)
@@ -288,7 +290,7 @@ def test_in_every_order_a_label_is_read_for_the_option_beside_it(write, template
 def test_options_that_the_template_does_not_list_keep_their_order(write):
     template = "{{ state }} {{ question.instructions }} {{ question.options if question.type != 'noul' }}"
     prompt = encode(write(template, {"labels": {"noul": ["A", "B"]}}, orders=2), "Rain", WET, WHO, HOW)
-    assert prompt.readings == [1, 2, 1]
+    assert prompt.suffix_counts == [1, 2, 1]
 
 
 def test_the_version_follows_all_that_shapes_the_prompt(write):

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedTokenizerFast
 
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError, RequestError, TooLongError
 from engine.files import ModelFiles
 from engine.prompt import Prompter, wording
@@ -31,7 +31,7 @@ AWKWARD = [
 
 
 def load_prompter(folder):
-    return ModelFiles(Source("model", Path(folder), None), None, None, False).prompter(CONTEXT)
+    return ModelFiles(ModelSource("model", Path(folder), None), None, None, False).prompter(CONTEXT)
 
 
 @dataclass
@@ -178,7 +178,7 @@ def test_a_prompt_does_not_depend_on_ids_siblings_order_or_history(model):
         model.encode("x z", questions[index])
         alone = model.encode("x y", questions[index])
         assert alone.prefix == together.prefix
-        own = slice(sum(together.readings[:index]), sum(together.readings[: index + 1]))
+        own = slice(sum(together.suffix_counts[:index]), sum(together.suffix_counts[: index + 1]))
         assert (alone.suffixes, alone.labels) == (together.suffixes[own], together.labels[own])
         for ids in (alone.prefix, *alone.suffixes, *alone.labels):
             ids.clear()  # a caller's edits must not reach later prompts
@@ -403,7 +403,7 @@ def test_a_grown_conversation_shares_all_up_to_the_last_mark(model, shape):
     turns = [{"role": "user", "content": f"{noise(rng, 90)} so {noise(rng, 1)}"} for _ in range(25)]
     prompts = [model.encode(shape(turns[:count])) for count in range(1, 26)]
     for earlier, later in pairwise(prompts):
-        mark = earlier.marks[-1]
+        mark = earlier.cache_points[-1]
         assert later.prefix[:mark] == earlier.prefix[:mark]
         assert len(model.prompter.decode(earlier.prefix[mark:])) < 20 + len(wording.CRITERION)
 
@@ -413,8 +413,8 @@ def test_large_fields_are_marked_at_their_ends(model):
         return model.encode({"id": 1, "policy": POLICY, "turns": ["hello there"] * turns, "tool": tool})
 
     first, other = encode(60, "ls"), encode(61, "rm")
-    _, turns, end = first.marks
-    texts = [model.prompter.decode(first.prefix[:mark]) for mark in first.marks]
+    _, turns, end = first.cache_points
+    texts = [model.prompter.decode(first.prefix[:mark]) for mark in first.cache_points]
     assert texts[0].count("Refunds") == 40 and "turns" not in texts[0]
     assert texts[1].count("hello") == 60 and "tool" not in texts[1]
     assert first.prefix[:turns] == other.prefix[:turns]
@@ -423,6 +423,6 @@ def test_large_fields_are_marked_at_their_ends(model):
 
 def test_marks_are_few_rising_and_inside_the_prefix(qwen):
     prompt = qwen.encode({f"field{i}": POLICY for i in range(10)})
-    assert len(prompt.marks) == 4
-    assert all(a < b for a, b in pairwise([0, *prompt.marks, len(prompt.prefix)]))
-    assert qwen.encode("").marks == []
+    assert len(prompt.cache_points) == 4
+    assert all(a < b for a, b in pairwise([0, *prompt.cache_points, len(prompt.prefix)]))
+    assert qwen.encode("").cache_points == []

@@ -10,9 +10,9 @@ from huggingface_hub import snapshot_download
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers.utils import chat_template_utils
 
-from engine.checkpoint.source import Source
+from engine.checkpoint.source import ModelSource
 from engine.files import ModelFiles
-from engine.prompt.decision import Recipe
+from engine.prompt.decision import DecisionConfig
 from engine.schema import Noul, Request
 from tests.conftest import SMOL
 
@@ -33,8 +33,8 @@ def folder(tmp_path):
 def prompter(folder, decision=None):
     if decision:
         (folder.parent / "own.jinja").write_text(decision)
-    recipe = decision and Recipe.of_user(folder.parent / "own.jinja")
-    return ModelFiles(Source("model", Path(folder)), recipe, None, False).prompter(4096)
+    decision = decision and DecisionConfig.of_user(folder.parent / "own.jinja")
+    return ModelFiles(ModelSource("model", Path(folder)), decision, None, False).prompter(4096)
 
 
 def tokens(prompter, state="It is 12 and wet"):

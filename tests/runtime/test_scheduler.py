@@ -128,7 +128,7 @@ def test_a_growing_conversation_resumes_at_its_mark(decoder, family):
     scheduler, conversation, closing = scheduler_for(decoder, 256, ROOMY), tokens(800, 0), [96, 95, 94]
     passes = record_passes(scheduler)
     for turn in range(1, 8):
-        job = ask(scheduler, family, asking(conversation[: 100 * turn] + closing), marks=[100 * turn])
+        job = ask(scheduler, family, asking(conversation[: 100 * turn] + closing), cache_points=[100 * turn])
         assert job.cached_tokens == 100 * (turn - 1)
     assert sum(run.past for run in passes[-1].runs) == 1
 
@@ -176,7 +176,7 @@ def test_any_traffic_gets_right_answers_in_bounded_memory(decoder, family, seed,
             states.append(state := state + tokens(rng.choice([1, 30, 70]), rng.random()))
         prompts = asking(state, *rng.sample(TOKEN_IDS, rng.randint(1, 3)))
         job = job_of(prompts, rng.choice("aab"))
-        job.marks, job.preamble = [rng.randrange(len(state))], min(5, len(state))
+        job.cache_points, job.preamble = [rng.randrange(len(state))], min(5, len(state))
         scheduler.admit(job)
         jobs[job] = prompts
         if rng.random() < 0.2:

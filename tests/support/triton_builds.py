@@ -23,10 +23,10 @@ from engine.checkpoint.loader import Loader
 from engine.checkpoint.quantized import EIGHT_BIT
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
-from engine_kernels.cuda import Chip, triton_kernels, with_rotated
+from engine_kernels.cuda import Chip, triton_kernels, with_row_quantized
 from engine_kernels.cuda.compact import expand
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
-from engine_kernels.quant.block import Compact
+from engine_kernels.quant.block import BlockQuantized
 from engine_kernels.reference.experts import stack
 from engine_kernels.reference.matmul import add_linear
 
@@ -54,7 +54,7 @@ class BlankLoader(Loader):
         values, block = (2, 64) if self.quantize == "nf4" else (1, 128)
         with torch.device("meta"):
             codes = torch.empty(rows, columns // values, dtype=torch.uint8)
-            return Compact(
+            return BlockQuantized(
                 "nf4" if values == 2 else "fp8",
                 torch.empty(256, values),
                 codes,
@@ -78,7 +78,7 @@ def blank_decoder(name, chip, dtype):
         stack=lambda matrices, count: stack([next(matrices)], count),  # reading them all would take minutes
     )
     if form in EIGHT_BIT:
-        kernels = with_rotated(kernels, dtype, Chip(132, chip // 10))
+        kernels = with_row_quantized(kernels, dtype, Chip(132, chip // 10))
     weights = BlankLoader(Blank(), config, torch.device("meta"), dtype, kernels, form or None).load()
     return Decoder(config, weights, kernels)
 
@@ -87,7 +87,7 @@ def launches(shape, chip, dtype, rows, past):
     decoder = blank_decoder(shape, chip, dtype)
     capacity = Capacity(rows, 32)
     tables = tabulate([Run(0, 1)], [0], [0], capacity).to("meta")
-    memory = decoder.new_memory([decoder.new_kv(past)], decoder.new_kv(rows), 2)
+    memory = decoder.new_pass_state([decoder.new_kv(past)], decoder.new_kv(rows), 2)
     seen = []
     JITFunction.run = lambda kernel, *arguments, grid, warmup, **named: seen.append(
         (kernel, arguments, named)
@@ -123,6 +123,6 @@ if __name__ == "__main__":
             builds[binary.hash] = binary
     for binary in builds.values():
         spare = SHARED_KIB[chip] * 1024 - binary.metadata.shared
-        facts = {"name": binary.name, "bytes": len(binary.asm["cubin"]), "spare_shared": spare}
-        facts |= {"warps": binary.metadata.num_warps, "tensor_memory": binary.metadata.tmem_size or 0}
-        print(json.dumps(facts | {"pipelined": "cp.async" in binary.asm["ptx"]}))
+        info = {"name": binary.name, "bytes": len(binary.asm["cubin"]), "spare_shared": spare}
+        info |= {"warps": binary.metadata.num_warps, "tensor_memory": binary.metadata.tmem_size or 0}
+        print(json.dumps(info | {"pipelined": "cp.async" in binary.asm["ptx"]}))

@@ -88,7 +88,7 @@ def _ask(engine: "Engine", probe: Probe, scope: str) -> list[Asked]:
         _Reading(tokens, labels, row[labels], row.softmax(0)[list(read[tuple(tokens)])].sum().item())
         for tokens, labels, row in zip(prompts, prompt.labels, rows, strict=True)
     )
-    groups = [list(islice(readings, count)) for count in prompt.readings]
+    groups = [list(islice(readings, count)) for count in prompt.suffix_counts]
     logits = [[reading.logits.numpy() for reading in group] for group in groups]
     answers = read_answers(probe.request.questions, logits, prompt.corrections)
     asked = []
@@ -144,4 +144,4 @@ def _memory(engine: "Engine") -> Memory:
         system = psutil.virtual_memory()
         free, total = system.available, system.total
     process = psutil.Process().memory_info().rss
-    return Memory(weights=engine.facts.weight_bytes, process=process, device_free=free, device_total=total)
+    return Memory(weights=engine.info.weight_bytes, process=process, device_free=free, device_total=total)

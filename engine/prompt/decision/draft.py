@@ -54,7 +54,7 @@ class Draft:
         self._refuse_if_huge(f"Question {listing['name']!r}", without_fences(text[len(stem) :]))
         return self._stems[stem], encoder.encode(text, len(stem))
 
-    def marks(self, listing: Listing, prefix: list[int]) -> list[int]:
+    def cache_points(self, listing: Listing, prefix: list[int]) -> list[int]:
         """Where in the prefix the state, or one of its large fields, would part from a longer one."""
         question = self._fences.around(listing)
         text = _up_to_answer(self._render(self._state, question), question)

@@ -11,8 +11,8 @@ from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes, pass_context
 from jinja2.runtime import Context
 
 from engine.prompt.date import with_fixed_date
+from engine.prompt.decision.config import DecisionConfig
 from engine.prompt.decision.fences import FORGED, Fences, restore_fences
-from engine.prompt.decision.recipe import Recipe
 from engine.prompt.decision.sandbox import limited, render, sandbox
 from engine.prompt.template import control_tokens, render_chat
 
@@ -53,7 +53,7 @@ class State:
 class TemplateLayout:
     """The recipe's own template, which writes the whole prompt."""
 
-    def __init__(self, recipe: Recipe, source: str, tokenizer: "TokenizersBackend") -> None:
+    def __init__(self, recipe: DecisionConfig, source: str, tokenizer: "TokenizersBackend") -> None:
         self.source, environment = source, sandbox()
         environment.filters["tojson"] = _tojson
         self._fences = Fences(control_tokens(tokenizer))
@@ -92,7 +92,7 @@ class ChatLayout:
 
     picks_fields = False
 
-    def __init__(self, recipe: Recipe, tokenizer: "TokenizersBackend") -> None:
+    def __init__(self, recipe: DecisionConfig, tokenizer: "TokenizersBackend") -> None:
         if tokenizer.chat_template is None:
             raise recipe.refusal("it has no template, and the model has no chat template either")
         self.source, self._tokenizer = tokenizer.get_chat_template(), tokenizer

@@ -9,11 +9,11 @@ from engine.errors import RequestError
 from engine.options import MAX_REQUEST_TOKENS
 from engine.prompt import wording
 from engine.prompt.base import Prompt, full_version
+from engine.prompt.decision.config import KINDS, DecisionConfig
 from engine.prompt.decision.draft import Draft, shared_chars
 from engine.prompt.decision.encoder import FencedEncoder
 from engine.prompt.decision.fences import Fences
 from engine.prompt.decision.layout import ChatLayout, Layout, Listing, TemplateLayout, literal_text
-from engine.prompt.decision.recipe import KINDS, Recipe
 from engine.prompt.decision.trial import sample_prompts
 from engine.prompt.orders import option_orders
 from engine.prompt.raw import RawPrompter
@@ -40,7 +40,7 @@ class DecisionPrompter:
     def __init__(
         self,
         tokenizer: "TokenizersBackend",
-        recipe: Recipe,
+        recipe: DecisionConfig,
         context: int,
         orders: int | None = None,
         *,
@@ -100,7 +100,12 @@ class DecisionPrompter:
             readings.append(len(labels) - before)
         corrections = [Correction(self.temperatures.get(q.type, 1)) for q in request.questions.values()]
         return Prompt(
-            fork.prefix, fork.suffixes, labels, readings, corrections, draft.marks(listing, fork.prefix)
+            fork.prefix,
+            fork.suffixes,
+            labels,
+            readings,
+            corrections,
+            draft.cache_points(listing, fork.prefix),
         )
 
     def decode(self, ids: Sequence[int]) -> str:

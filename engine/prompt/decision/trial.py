@@ -4,9 +4,9 @@ from itertools import product
 
 from jinja2.exceptions import SecurityError
 
+from engine.prompt.decision.config import KINDS, DecisionConfig
 from engine.prompt.decision.fences import MARK, offsets, without_fences
 from engine.prompt.decision.layout import Layout, Listing, State
-from engine.prompt.decision.recipe import KINDS, Recipe
 
 MANY_MARKS = f"the template has more than one {MARK}, which only the checkpoint's own head can read"
 
@@ -15,7 +15,7 @@ _EVIDENCE, _INSTRUCTIONS = "20417", "86153"
 _STATES = (_EVIDENCE, "", {"text": _EVIDENCE}, [{"role": "user", "content": _EVIDENCE}])
 
 
-def sample_prompts(layout: Layout, recipe: Recipe) -> list[str]:
+def sample_prompts(layout: Layout, recipe: DecisionConfig) -> list[str]:
     """A template may turn some questions and states away. One that needs certain fields gives none."""
     prompts, failures = [], []
     for state, kind, bare in product(_STATES, KINDS, (False, True)):
@@ -48,7 +48,7 @@ def describe(error: Exception) -> str:
     return without_fences(f"{type(error).__name__}: {error}"[:300])
 
 
-def _sample(kind: str, recipe: Recipe, bare: bool) -> Listing:
+def _sample(kind: str, recipe: DecisionConfig, bare: bool) -> Listing:
     """The bare one differs from the other wherever a caller's questions can."""
     count = 1 if bare and kind != "noul" else 2
     options = {"noul": recipe.settings.noul_options, "choice": ["up", "down"][-count:], "score": ["0", "1"]}

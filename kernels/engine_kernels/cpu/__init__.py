@@ -11,7 +11,7 @@ from engine_kernels.cpu import attention as cpu_attention
 from engine_kernels.cpu.int8 import int8_fault, with_int8
 from engine_kernels.layout import TAIL, Layout
 from engine_kernels.private import try_private
-from engine_kernels.quant.block import Compact, Matrix, expand, parts_of
+from engine_kernels.quant.block import BlockQuantized, Matrix, expand, parts_of
 from engine_kernels.reference import attention, convolution, delta, experts, matmul
 
 _TYPICAL_ROWS = 512
@@ -100,7 +100,7 @@ def _linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, *, dtype: tor
     return (out if bias is None else out.add_(bias)).to(x.dtype)
 
 
-def _decode(part: Compact, out: Tensor) -> None:
+def _decode(part: BlockQuantized, out: Tensor) -> None:
     """As one integer, a byte's values take one quick lookup."""
     entries = part.table.view(torch.int64 if part.table.shape[1] == 2 else torch.int32).flatten()
     values = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)

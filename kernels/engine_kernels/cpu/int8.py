@@ -8,7 +8,7 @@ from torch import Tensor
 from engine_kernels import Kernels
 from engine_kernels.private import try_private
 from engine_kernels.quant import row as rotated
-from engine_kernels.quant.row import Rotated
+from engine_kernels.quant.row import RowQuantized
 from engine_kernels.reference import matmul
 
 _TYPICAL_ROWS = 512
@@ -17,9 +17,9 @@ _TYPICAL_ROWS = 512
 def with_int8(kernels: Kernels, dtype: torch.dtype, wide: torch.dtype) -> Kernels:
     """wide: `dtype` if the CPU multiplies it natively, or else fp32."""
     if int8_fault():
-        return rotated.with_rotated(kernels, dtype)
+        return rotated.with_row_quantized(kernels, dtype)
     multiply = partial(_multiply, dtype=wide)
-    return rotated.with_rotated(
+    return rotated.with_row_quantized(
         kernels, dtype, turn_in=wide, pack=_pack, multiply=multiply,
         gated=lambda x, weight, _: matmul.activate(multiply(x, weight, wide)),
     )  # fmt: skip
@@ -30,7 +30,9 @@ def int8_fault() -> str | None:
 
     def check() -> None:
         weight = torch.ones(16, 32).tril()
-        x = Rotated(*rotated.quantize(weight, rotated.rotation(32, weight.device, weight.dtype), torch.int8))
+        x = RowQuantized(
+            *rotated.quantize(weight, rotated.rotation(32, weight.device, weight.dtype), torch.int8)
+        )
         product = _multiply(x, _pack(weight, torch.int8), torch.float32)
         if not torch.allclose(product, weight @ weight.T, atol=0.5):  # whole numbers, up to 16
             raise ArithmeticError("a wrong product")
@@ -38,19 +40,19 @@ def int8_fault() -> str | None:
     return try_private("torch.ops.onednn", check, instead="int8 matmuls are emulated in fp32, which is slow")
 
 
-def _pack(weight: Tensor, code: torch.dtype) -> Rotated:
+def _pack(weight: Tensor, code: torch.dtype) -> RowQuantized:
     # Without VNNI, x86 adds each two products in 16 bits, and would saturate.
     features = torch.cpu.get_capabilities()
     packed = rotated.pack(
         weight, code, paired=not any(features.get(name) for name in ("avx512_vnni", "avx_vnni"))
     )
-    return Rotated(
+    return RowQuantized(
         torch.ops.onednn.qlinear_prepack(packed.codes, [_TYPICAL_ROWS, weight.shape[1]]), packed.scales
     )
 
 
 def _multiply(
-    x: Rotated, weight: Rotated, out: Tensor | torch.dtype, dtype: torch.dtype = torch.float32
+    x: RowQuantized, weight: RowQuantized, out: Tensor | torch.dtype, dtype: torch.dtype = torch.float32
 ) -> Tensor:
     unsigned, zero = x.codes.view(torch.uint8) ^ 128, 128
     layer = weight.codes, weight.scales, _zero_points(len(weight.scales)), None

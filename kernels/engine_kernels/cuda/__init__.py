@@ -15,11 +15,11 @@ from engine_kernels.cuda.delta import delta_rule
 from engine_kernels.cuda.experts import add_experts
 from engine_kernels.cuda.matmul import add_linear, linear, swiglu
 from engine_kernels.cuda.norm import gated_norm, normalize
-from engine_kernels.cuda.rope import rotate
-from engine_kernels.cuda.rotated import with_rotated
+from engine_kernels.cuda.rope import apply_rope
+from engine_kernels.cuda.rotated import with_row_quantized
 from engine_kernels.reference.experts import add_experts as add_experts_in_turn
 
-__all__ = ["Chip", "triton_kernels", "with_rotated"]
+__all__ = ["Chip", "triton_kernels", "with_row_quantized"]
 
 
 def triton_kernels(chip: Chip) -> Kernels:
@@ -36,7 +36,7 @@ def triton_kernels(chip: Chip) -> Kernels:
         add_experts=partial(add_experts_in_turn, linear=linear),
         normalize=normalize,
         gated_norm=gated_norm,
-        rotate=rotate,
+        apply_rope=apply_rope,
         convolve=convolve,
     )
     if chip.major < 8:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine_kernels.cuda.common import Block, Pointer, Scalar
 from engine_kernels.quant import block as compact
-from engine_kernels.quant.block import Compact, Part
+from engine_kernels.quant.block import BlockQuantized, Part
 
 _ROWS = 64
 
@@ -49,7 +49,7 @@ def load_tile(
     return values
 
 
-def _launch(part: Compact, out: Tensor) -> None:
+def _launch(part: BlockQuantized, out: Tensor) -> None:
     tile = tile_arguments(part)
     _decode[tile["K"] // tile["DEPTH"], triton.cdiv(len(part), _ROWS)](out, len(part), ROWS=_ROWS, **tile)
 

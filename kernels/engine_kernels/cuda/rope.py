@@ -9,7 +9,7 @@ from engine_kernels.cuda.common import Pointer, Scalar
 _HEADS = 8  # per program
 
 
-def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor) -> Tensor:
+def apply_rope(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor) -> Tensor:
     rows, heads, dim = qkv.shape
     half = cos.shape[1]
     assert half == triton.next_power_of_2(half), "the rotated width must be a power of two"

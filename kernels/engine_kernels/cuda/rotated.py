@@ -13,8 +13,8 @@ from engine_kernels.cuda.rotated_matmul import multiply, swiglu
 from engine_kernels.quant import row as rotated
 
 
-def with_rotated(kernels: Kernels, dtype: torch.dtype, chip: Chip) -> Kernels:
-    return rotated.with_rotated(
+def with_row_quantized(kernels: Kernels, dtype: torch.dtype, chip: Chip) -> Kernels:
+    return rotated.with_row_quantized(
         kernels,
         dtype,
         turn_in=torch.bfloat16 if dtype == torch.bfloat16 else torch.float32,  # a sum could overflow float16

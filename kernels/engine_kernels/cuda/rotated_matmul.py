@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from engine_kernels.cuda.common import Block, Chip, Pointer, Scalar, banded, silu
-from engine_kernels.quant.row import Rotated
+from engine_kernels.quant.row import RowQuantized
 
 _DEPTH = 128
 _ALIGNED = 16  # a descriptor's rows start at multiples of this many bytes
@@ -23,21 +23,21 @@ _HOPPER_TILES = {(128, 256): 4, (128, 128): 5, (64, 128): 6, (64, 64): 8}
 _OTHER_TILES = {(128, 128): 3, (64, 128): 3, (64, 64): 4}
 
 
-def multiply(x: Rotated, weight: Rotated, out: Tensor | torch.dtype, *, chip: Chip) -> Tensor:
+def multiply(x: RowQuantized, weight: RowQuantized, out: Tensor | torch.dtype, *, chip: Chip) -> Tensor:
     if isinstance(out, Tensor):
         return _launch("add", x, weight, out, chip)
     return _launch("store", x, weight, _room(x, len(weight.codes), out), chip)
 
 
-def swiglu(x: Rotated, weight: Rotated, dtype: torch.dtype, *, chip: Chip) -> Tensor:
+def swiglu(x: RowQuantized, weight: RowQuantized, dtype: torch.dtype, *, chip: Chip) -> Tensor:
     return _launch("swiglu", x, weight, _room(x, len(weight.codes) // 2, dtype), chip)
 
 
-def _room(x: Rotated, width: int, dtype: torch.dtype) -> Tensor:
+def _room(x: RowQuantized, width: int, dtype: torch.dtype) -> Tensor:
     return x.codes.new_empty(len(x.codes), width + -width % _ALIGNED, dtype=dtype)[:, :width]
 
 
-def _launch(step: str, x: Rotated, weight: Rotated, out: Tensor, chip: Chip) -> Tensor:
+def _launch(step: str, x: RowQuantized, weight: RowQuantized, out: Tensor, chip: Chip) -> Tensor:
     (rows, width), depth, parts = out.shape, x.codes.shape[1], 2 if step == "swiglu" else 1
 
     def count(tile: tuple[int, int]) -> int:

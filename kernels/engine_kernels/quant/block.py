@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Compact:
+class BlockQuantized:
     """A matrix [out, in], or a stack of them: each value is a table's entry times its block's scale.
 
     Blocks lie within a row, so rows can be reordered and joined with no loss.
@@ -31,17 +31,17 @@ class Compact:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, index: int | slice | Tensor) -> "Compact":
+    def __getitem__(self, index: int | slice | Tensor) -> "BlockQuantized":
         return replace(self, codes=self.codes[index], scales=self.scales[index])
 
-    def __setitem__(self, index: int | slice, other: "Compact") -> None:
+    def __setitem__(self, index: int | slice, other: "BlockQuantized") -> None:
         self.codes[index], self.scales[index] = other.codes, other.scales
 
-    def to(self, device: torch.device) -> "Compact":
-        return Compact(self.form, self.table.to(device), self.codes.to(device), self.scales.to(device))
+    def to(self, device: torch.device) -> "BlockQuantized":
+        return BlockQuantized(self.form, self.table.to(device), self.codes.to(device), self.scales.to(device))
 
 
-Part = Tensor | Compact
+Part = Tensor | BlockQuantized
 Matrix = Part | list[Part]
 """A list holds consecutive rows that are stored in different forms."""
 
@@ -52,7 +52,7 @@ def parts_of(weight: Matrix) -> list[Part]:
 
 def form_of(part: Part) -> tuple[str, int] | None:
     """Parts can be joined or stacked when this is equal."""
-    return (part.form, part.block) if isinstance(part, Compact) else None
+    return (part.form, part.block) if isinstance(part, BlockQuantized) else None
 
 
 def join(parts: list[Part]) -> Matrix:
@@ -71,21 +71,23 @@ def _concatenate(parts: list) -> Part:
     )
 
 
-def decode(part: Compact, out: Tensor) -> None:
+def decode(part: BlockQuantized, out: Tensor) -> None:
     """Write the values to the contiguous out [out, in]."""
     values = part.table.index_select(0, part.codes.flatten().int())  # MPS has no float8 type
     out.copy_(values.view(*part.scales.shape, -1).mul_(part.scales[..., None]).view(out.shape))
 
 
-def expand(weight: Matrix, dtype: torch.dtype, decode: Callable[[Compact, Tensor], None] = decode) -> Tensor:
+def expand(
+    weight: Matrix, dtype: torch.dtype, decode: Callable[[BlockQuantized, Tensor], None] = decode
+) -> Tensor:
     """The matrix as a plain tensor."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     parts = parts_of(weight)
-    device = next(part.codes.device for part in parts if isinstance(part, Compact))
+    device = next(part.codes.device for part in parts if isinstance(part, BlockQuantized))
     out = torch.empty(sum(map(len, parts)), parts[0].shape[1], dtype=dtype, device=device)
     for part, rows in zip(parts, out.split([len(part) for part in parts]), strict=True):
-        if isinstance(part, Compact):
+        if isinstance(part, BlockQuantized):
             decode(part, rows)
         else:
             rows.copy_(part)

@@ -23,7 +23,7 @@ _PACKED_ROWS = 256  # at once, to bound the fp32 copies
 
 
 @dataclass(frozen=True)
-class Rotated:
+class RowQuantized:
     codes: Tensor  # [rows, width], in int8 or fp8
     scales: Tensor  # fp32 [rows]
 
@@ -64,10 +64,10 @@ def normalize(
     return quantize(norm.rms_norm(residual, weight, eps), hadamard, code)
 
 
-def pack(weight: Tensor, code: torch.dtype, *, paired: bool = False) -> Rotated:
+def pack(weight: Tensor, code: torch.dtype, *, paired: bool = False) -> RowQuantized:
     """paired: keep the sum of each even column and the next within int8 too."""
     hadamard = rotation(weight.shape[1], weight.device, torch.float32)
-    packed = Rotated(weight.new_empty(weight.shape, dtype=code), hadamard.new_empty(len(weight)))
+    packed = RowQuantized(weight.new_empty(weight.shape, dtype=code), hadamard.new_empty(len(weight)))
     for rows in (slice(at, at + _PACKED_ROWS) for at in range(0, len(weight), _PACKED_ROWS)):
         turned = weight[rows].float()
         if not code.is_floating_point:
@@ -80,7 +80,7 @@ def pack(weight: Tensor, code: torch.dtype, *, paired: bool = False) -> Rotated:
     return packed
 
 
-def multiply(x: Rotated, weight: Rotated, out: Tensor | torch.dtype) -> Tensor:
+def multiply(x: RowQuantized, weight: RowQuantized, out: Tensor | torch.dtype) -> Tensor:
     """The product, added to `out` if that is a tensor, or else in that dtype."""
     return deliver((x.codes.float() @ weight.codes.float().T).mul_(weight.scales), x.scales, out)
 
@@ -91,23 +91,23 @@ def deliver(product: Tensor, scales: Tensor, out: Tensor | torch.dtype) -> Tenso
     return product.mul_(scales[:, None]).to(out)
 
 
-def gated(x: Rotated, weight: Rotated, dtype: torch.dtype) -> Tensor:
+def gated(x: RowQuantized, weight: RowQuantized, dtype: torch.dtype) -> Tensor:
     """A matmul and SwiGLU."""
     return matmul.activate(multiply(x, weight, dtype))
 
 
-def with_rotated(
+def with_row_quantized(
     kernels: Kernels,
     dtype: torch.dtype,
     *,
     turn_in: torch.dtype = torch.float32,
-    pack: Callable[[Tensor, torch.dtype], Rotated] = pack,
+    pack: Callable[[Tensor, torch.dtype], RowQuantized] = pack,
     quantize: Callable[..., tuple[Tensor, Tensor]] = quantize,
     normalize: Callable[..., tuple[Tensor, Tensor]] = normalize,
     multiply: Callable[..., Tensor] = multiply,
-    gated: Callable[[Rotated, Rotated, torch.dtype], Tensor] = gated,
+    gated: Callable[[RowQuantized, RowQuantized, torch.dtype], Tensor] = gated,
 ) -> Kernels:
-    """The kernels, but `pack` and `normalize` give `Rotated` when their dtype is a kind of code."""
+    """The kernels, but `pack` and `normalize` give `RowQuantized` when their dtype is a kind of code."""
 
     def hadamard(x: Tensor) -> Tensor:
         return rotation(x.shape[1], x.device, turn_in)
@@ -115,22 +115,22 @@ def with_rotated(
     def pack_matrix(weight: Tensor, to: torch.dtype) -> Any:
         return (pack if to in LARGEST else kernels.pack)(weight, to)
 
-    def norm_rows(residual: Tensor, weight: Tensor, eps: float, to: torch.dtype) -> Rotated | Tensor:
+    def norm_rows(residual: Tensor, weight: Tensor, eps: float, to: torch.dtype) -> RowQuantized | Tensor:
         if to not in LARGEST:
             return kernels.normalize(residual, weight, eps, to)
-        return Rotated(*normalize(residual, weight, eps, hadamard(residual), to))
+        return RowQuantized(*normalize(residual, weight, eps, hadamard(residual), to))
 
-    def linear(x: Rotated, weight: Rotated, bias: Tensor | None = None) -> Tensor:
+    def linear(x: RowQuantized, weight: RowQuantized, bias: Tensor | None = None) -> Tensor:
         out = multiply(x, weight, dtype)
         return out if bias is None else out.add_(bias)
 
     def add_linear(residual: Tensor, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-        if not isinstance(weight, Rotated):
+        if not isinstance(weight, RowQuantized):
             return kernels.add_linear(residual, x, weight, bias)
-        rows = Rotated(*quantize(x, hadamard(x), weight.codes.dtype))
+        rows = RowQuantized(*quantize(x, hadamard(x), weight.codes.dtype))
         return multiply(rows, weight, residual if bias is None else residual.add_(bias))
 
-    def swiglu(x: Rotated | Tensor, weight: Any) -> Tensor:
+    def swiglu(x: RowQuantized | Tensor, weight: Any) -> Tensor:
         return kernels.swiglu(x, weight) if isinstance(x, Tensor) else gated(x, weight, dtype)
 
     return replace(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from engine_kernels.quant.block import Compact, Matrix, Part, form_of
+from engine_kernels.quant.block import BlockQuantized, Matrix, Part, form_of
 from engine_kernels.reference.matmul import activate, linear
 
 Stack = Part | list[Matrix]
@@ -37,7 +37,7 @@ def _room_for(part: Part, count: int) -> Part:
     def room(tensor: Tensor) -> Tensor:
         return tensor.new_empty(count, *tensor.shape)
 
-    if isinstance(part, Compact):
+    if isinstance(part, BlockQuantized):
         return replace(part, codes=room(part.codes), scales=room(part.scales))
     return room(part)
 

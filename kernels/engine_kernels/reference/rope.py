@@ -6,7 +6,7 @@ from torch import Tensor
 from engine_kernels.reference.norm import rms_norm
 
 
-def rotate(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor) -> Tensor:
+def apply_rope(qkv: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float, kv: Tensor) -> Tensor:
     """Normalise and rotate the query and key heads; write keys and values to kv, and return the queries.
 
     qkv: [T, H + 2 * Hkv, D]

@@ -30,7 +30,7 @@ class DecisionSettings(BaseModel):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DecisionConfig:
     """A tuned prompt, and how its answers are read."""
 
     settings: DecisionSettings
