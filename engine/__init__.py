@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from engine.core import Engine
     from engine.schema import Choice, Noul, Request, Response, Score
 else:
-    # On first use, because numpy and pydantic would take most of the time of `--help`.
+    # Imported on first use, because numpy and pydantic would take most of the time of `--help`.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

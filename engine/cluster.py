@@ -5,10 +5,10 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any, Self
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
@@ -21,26 +21,48 @@ LOCAL_NODE: dict[str, Any] = {
     "resources": {"TPU": 0},
     "object_store_memory": 200 * 10**6,
 }
+_LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# What Ray has no public setting for: the owner and the name of a private attribute, and its replacement.
+_LOCAL_OVERRIDES = (
+    # Ray read RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER into this on import. If true, a node leaves loopback.
+    ("ray._private.ray_constants", "ENABLE_RAY_CLUSTER", False),
+    # The dashboard's process probes cloud metadata addresses, even with its pages and usage reports off.
+    ("ray._private.node:Node", "start_api_server", lambda *_, **__: None),
+)
 
 
 @contextmanager
 def kept_local() -> Iterator[None]:
-    """Nodes that start in here listen on loopback and contact no other host."""
-    with (
-        patch.dict(os.environ, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # that variable, as read on import
-        # This process probes cloud metadata addresses even with the dashboard and usage reports off.
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    """Nodes that start in here listen on loopback and contact no other host, or else this raises first."""
+    with ExitStack() as undo:
+        for path, name, replacement in _LOCAL_OVERRIDES:
+            try:
+                owner = resolve_name(path)
+                undo.callback(setattr, owner, name, getattr(owner, name))
+            except (ImportError, AttributeError):
+                raise SettingError(
+                    f"--ray local cannot keep Ray {ray.__version__} on this machine, because it has no "
+                    f"{path}.{name}. Install a supported version: pip install 'forkscore[ray]'"
+                ) from None
+            setattr(owner, name, replacement)
+        undo.callback(_restore_environment, dict(os.environ))  # all of it, since Ray sets variables too
+        os.environ.update(_LOCAL_ENVIRONMENT)
         yield
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved)
 
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    """`address` is HOST:PORT, "auto" for the cluster that this machine is in, or "local" for a new one."""
+    """Join the cluster at HOST:PORT, the one that this machine is in ("auto"), or a new one ("local")."""
     local = address == "local"
     if not local and address != "auto":
         _require_listener(address)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with kept_local() if local else nullcontext():
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **LOCAL_NODE if local else {})
@@ -51,10 +73,11 @@ def joined(address: str) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+            signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Raise at once if nothing listens at the address. Ray itself would keep trying for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port):
@@ -89,12 +112,15 @@ class Share:
 
     @property
     def device(self) -> str:
+        """The `device` that each replica loads on."""
         return "cuda" if self.gpus else "cpu"
 
     @property
     def actor_options(self) -> dict[str, Any]:
+        """What each replica's actor asks Ray for."""
         return {"num_cpus": self.cpus, "num_gpus": self.gpus}
 
 
 def node_resources() -> list[dict[str, float]]:
+    """The resources of each live node."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]

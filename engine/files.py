@@ -1,50 +1,46 @@
-"""A model's files: its weights, and what decides its prompts."""
+"""From a model's name to its files: the weights, any LoRA, the tokenizer and the prompt's settings."""
 
 import logging
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from jinja2 import TemplateError
+from transformers import AutoConfig
 
 from engine.checkpoint.formats import refuse_stored_format
 from engine.checkpoint.hub import Repo
 from engine.checkpoint.lora import read_settings
-from engine.checkpoint.source import ModelSource
+from engine.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 from engine.checkpoint.tensors import Header
 from engine.checkpoint.unsupported import refuse_unreadable
 from engine.errors import ModelError, SettingError
+from engine.model.config import context as context_in
 from engine.prompt import Prompter, PromptWriter
 from engine.prompt.decision import DecisionConfig, DecisionPrompter
 from engine.prompt.decision.config import SETTINGS_FILE, TEMPLATE_FILE
 from engine.prompt.tokenizing.tokenizer import has_tokenizer, load_tokenizer, tokenizer_hash
 
-if TYPE_CHECKING:
-    from transformers import TokenizersBackend
-
 log = logging.getLogger("engine")
 
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _DECISION_FILES = SETTINGS_FILE, TEMPLATE_FILE
-_TOKENIZER, _TOKENIZER_CONFIG, _CHAT_TEMPLATE = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
+_TOKENIZER, _TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+_CHAT_TEMPLATE = "chat_template.jinja"
 _SPECIAL_TOKENS = "special_tokens_map.json", "added_tokens.json"
 _SMALL_SUFFIXES = ".json", ".jinja", ".txt", ".model"
 
 
 @dataclass(frozen=True)
-class _Part:
-    """A repo, with the prompt and the LoRA that it holds."""
+class _Component:
+    """One of the repos that make up a model, with any prompt and LoRA that it holds."""
 
     repo: Repo
     decision: DecisionConfig | None
-    lora: str | None  # what the paths of its files start with
+    lora: str | None  # the prefix of the LoRA's files: "" or "folder/"; None if it has no LoRA
     lora_settings: dict[str, Any]
 
     @classmethod
@@ -56,31 +52,33 @@ class _Part:
             repo.require_known(*_DECISION_FILES)
         repo.fetch([*_DECISION_FILES, "config.json"])
         decision = DecisionConfig.of_checkpoint(repo.folder, repo.name)
-        lora = "" if role == "adapter" or repo.has(_ADAPTER_CONFIG) else None
+        lora = "" if role == "adapter" or repo.has(ADAPTER_CONFIG) else None
         if decision and (named := decision.settings.adapter):
             root = repo.folder.resolve()
             if not (folder := (root / named).resolve()).is_relative_to(root):
                 raise decision.refusal(f"its adapter, {named!r}, lies outside the checkpoint")
             lora = "".join(f"{part}/" for part in folder.relative_to(root).parts)
-            if lora and repo.has(_ADAPTER_CONFIG):
+            if lora and repo.has(ADAPTER_CONFIG):
                 raise decision.refusal(
                     f"it names the adapter {named!r}, and the checkpoint is an adapter too"
                 )
-        settings = {} if lora is None else repo.read_json(lora + _ADAPTER_CONFIG)
+        settings = {} if lora is None else repo.read_json(lora + ADAPTER_CONFIG)
         refuse_unreadable(repo, settings, has_prompt=decision is not None, has_template=has_template)
         if lora is not None:
-            repo.require(lora + _ADAPTER_CONFIG)
-            repo.require(lora + _ADAPTER_WEIGHTS)
+            repo.require(lora + ADAPTER_CONFIG)
+            repo.require(lora + ADAPTER_WEIGHTS)
         return cls(repo, decision, lora, settings)
 
     @property
     def base(self) -> str | None:
-        """The model that it is only an adapter for. As in transformers, a folder's own weights come first."""
+        """The base model, if this repo is only an adapter. As in transformers, its own weights come first."""
         repo = self.repo
+        if self.lora is None:
+            return None
         if self.lora:  # whether the base is used depends on files that a partial cache may lack
             repo.require_known("config.json", *repo.weight_files() if repo.has("config.json") else ())
         is_whole = repo.has("config.json") and all(map(repo.has, repo.weight_files()))
-        if self.lora is None or (is_whole and (self.lora or not repo.commit)):
+        if is_whole and (self.lora or not repo.commit):
             return None
         base = self.lora_settings.get("base_model_name_or_path")
         if not base or not isinstance(base, str):
@@ -98,7 +96,7 @@ class _Part:
 
 
 def _fetch_tokenizer(repo: Repo, trust_remote_code: bool) -> None:
-    """Every file that decides the tokens or the chat template, and the model's code if it may run."""
+    """Fetch each file that decides the tokens or the chat template, and the model's code if it may run."""
     repo.fetch([_TOKENIZER, _TOKENIZER_CONFIG, _CHAT_TEMPLATE])
     settings = repo.read_json(_TOKENIZER_CONFIG) if repo.commit else {}
     repo.require_known(
@@ -112,7 +110,7 @@ def _fetch_tokenizer(repo: Repo, trust_remote_code: bool) -> None:
     if trust_remote_code:
         try:
             repo.fetch(path for path in at_top if path.endswith((".py", *_SMALL_SUFFIXES)))
-        except ModelError as error:  # code that needs a missing file fails aloud
+        except ModelError as error:  # if the code needs a missing file, it will raise in its turn
             log.warning("Going on with the cached code: %s", error)
 
 
@@ -122,10 +120,13 @@ def _is_vocabulary(path: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Where a model's weights are on disk, and all that decides its prompts."""
+
     source: ModelSource
     decision: DecisionConfig | None  # None for the built-in prompt
     orders: int | None
     trust_remote_code: bool
+    _prompters: dict[int, PromptWriter] = field(default_factory=dict, init=False, compare=False)  # by context
 
     @classmethod
     def find(
@@ -146,9 +147,9 @@ class ModelFiles:
         weights: false when the caller has the model's tensors already.
         require_room: raises if such weights could not be loaded.
         """
-        files, repo, tuned = cls._inspect(model, adapter, template, orders, trust_remote_code, revision)
+        files, repo, with_lora = cls._inspect(model, adapter, template, orders, trust_remote_code, revision)
         if files.has_tokenizer or files.decision:
-            files.prompter(sys.maxsize)
+            files.prompter(files._stated_context())  # refuses a bad template, and is kept for the engine
         if files.source.adapter:
             read_settings(files.source.adapter)
         needed = repo.weight_files() if weights and repo.commit else []
@@ -159,8 +160,8 @@ class ModelFiles:
             refuse_stored_format(repo, headers)
             if require_room and repo.missing(needed):
                 require_room(files.source, headers)
-        if tuned:
-            tuned.repo.fetch([f"{tuned.lora}{_ADAPTER_WEIGHTS}"])
+        if with_lora:
+            with_lora.repo.fetch([f"{with_lora.lora}{ADAPTER_WEIGHTS}"])
         repo.fetch(needed)
         return files
 
@@ -173,10 +174,10 @@ class ModelFiles:
         orders: int | None,
         trust_remote_code: bool,
         revision: str | None,
-    ) -> tuple[Self, Repo, _Part | None]:
-        """From small files alone. Also returns the repo with the weights, and the part with the LoRA."""
+    ) -> tuple[Self, Repo, _Component | None]:
+        """Fetch only the small files. Also returns the repo with the weights, and the one with any LoRA."""
         own = None if template is None else DecisionConfig.of_user(template)
-        open_part = partial(_Part.open, has_template=own is not None)
+        open_part = partial(_Component.open, has_template=own is not None)
         named = open_part(model, "model", revision)
         parts = [open_part(named.base, "model", named.base_revision), named] if named.base else [named]
         repo = parts[0].repo
@@ -196,39 +197,38 @@ class ModelFiles:
         _fetch_tokenizer(repo, trust_remote_code)
         for part in parts:
             part.repo.warn_if_unlisted()
-        folder, tuned = next(iter(loras.items()), (None, None))
-        return (
-            cls(
-                ModelSource(named.repo.name, repo.folder, folder, named.repo.commit),
-                decision,
-                orders,
-                trust_remote_code,
-            ),
-            repo,
-            tuned,
-        )
+        folder, with_lora = next(iter(loras.items()), (None, None))
+        source = ModelSource(named.repo.name, repo.folder, folder, named.repo.commit)
+        return cls(source, decision, orders, trust_remote_code), repo, with_lora
 
     @property
     def has_tokenizer(self) -> bool:
+        """Without one, a model can only be given token ids."""
         return has_tokenizer(self.source.folder)
 
-    @cached_property
-    def _tokenizer(self) -> "TokenizersBackend":
-        return load_tokenizer(self.source.folder, trust_remote_code=self.trust_remote_code)
-
-    @cached_property
-    def _tokenizer_hash(self) -> str:
-        return tokenizer_hash(self.source.folder)
-
     def prompter(self, context: int) -> PromptWriter:
-        """For prompts of at most `context` tokens."""
-        tokenizer, hashed = self._tokenizer, self._tokenizer_hash
+        """The writer of prompts of at most `context` tokens. It is built at the first call."""
+        if context not in self._prompters:
+            self._prompters[context] = self._build_prompter(context)
+        return self._prompters[context]
+
+    def _build_prompter(self, context: int) -> PromptWriter:
+        folder = self.source.folder
+        tokenizer = load_tokenizer(folder, trust_remote_code=self.trust_remote_code)
+        hashed = tokenizer_hash(folder)
         try:
             if self.decision:
                 return DecisionPrompter(tokenizer, self.decision, context, self.orders, tokenizer_hash=hashed)
             return Prompter(tokenizer, context, self.orders, tokenizer_hash=hashed)
         except TemplateError as error:
-            raise ModelError(f"Cannot use the chat template in {self.source.folder}: {error}") from error
+            raise ModelError(f"Cannot use the chat template in {folder}: {error}") from error
+
+    def _stated_context(self) -> int:
+        """The context that the loaded model will have. The load itself reports an unreadable config."""
+        with suppress(Exception):  # transformers' validation raises many unrelated types
+            trusted = bool(self.trust_remote_code)
+            return context_in(AutoConfig.from_pretrained(self.source.folder, trust_remote_code=trusted))
+        return sys.maxsize
 
 
 def load_prompter(

@@ -3,9 +3,9 @@
 The hook imports this module before every tool call, so it does without torch, pydantic and dataclasses.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from engine.errors import ModelError
 
@@ -18,6 +18,7 @@ MAX_QUESTIONS = 1024
 MAX_QUEUE = 1024
 MAX_REQUEST_TOKENS = 262_144
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _QUANTIZATIONS = ("nf4", "int8", "fp8")
 
@@ -102,3 +103,10 @@ def checked_options(given: Mapping[str, Any]) -> LoadOptions:
         if least is not None and not is_unset and (type(value) is not int or value < least):
             raise ModelError(f"{name} must be an integer of at least {least}; got {value!r}")
     return cast(LoadOptions, options)
+
+
+def lists_load_options(function: _Function) -> _Function:
+    """Add each load option, with its default and meaning, to the function's docstring."""
+    lines = (f"        {name}={about.default!r}: {about.help}" for name, about in ABOUT.items())
+    function.__doc__ = "\n".join([f"{function.__doc__}\n", *lines])
+    return function

@@ -23,13 +23,15 @@ from engine.errors import EngineError
 CHUNK_ROWS = 64
 CHUNK_BYTES = 2**20
 BUFFER_BYTES = 64 * 2**20  # of chunks on their way, which bounds how far the reader runs ahead
-ATTEMPTS = 3  # in a row that answer nothing
+ATTEMPTS = 3  # the run stops after this many pools in a row have answered nothing
 
 # To Ray, a chunk is a row of one cell. Arrow could not hold ids and states of every shape.
 _Block = dict[str, Any]
 
 
-class _Answered(NamedTuple):
+class _ChunkReply(NamedTuple):
+    """A worker's reply to one chunk of rows."""
+
     origin: Origin | None  # None if the model did not load
     lines: list[Line]
     fault: EngineError | None = None  # what stopped it after these lines
@@ -37,7 +39,7 @@ class _Answered(NamedTuple):
 
 @contextmanager
 def on_ray(load: dict[str, Any], share: Share, rows: Rows) -> Iterator[tuple[Origin, Iterator[Line]]]:
-    """`load` holds the arguments of `Engine.load`."""
+    """Yield the workers' origin and the rows' output lines. `load` holds `Engine.load`'s arguments."""
     with closing(_chunks(load, share, rows)) as chunks:
         origin, _, fault = next(chunks)
         if origin is None:
@@ -45,7 +47,7 @@ def on_ray(load: dict[str, Any], share: Share, rows: Rows) -> Iterator[tuple[Ori
         yield origin, _lines(chunks, origin)
 
 
-def _lines(chunks: Iterator[_Answered], origin: Origin) -> Iterator[Line]:
+def _lines(chunks: Iterator[_ChunkReply], origin: Origin) -> Iterator[Line]:
     for chunk in chunks:
         if changed := changes(origin, chunk.origin or {}):
             raise EngineError(f"a worker answers with a different {changed}")
@@ -54,8 +56,8 @@ def _lines(chunks: Iterator[_Answered], origin: Origin) -> Iterator[Line]:
             raise chunk.fault
 
 
-def _chunks(load: dict[str, Any], share: Share, rows: Rows) -> Generator[_Answered, None, None]:
-    """In order. When a worker is lost, a new pool takes the rest.
+def _chunks(load: dict[str, Any], share: Share, rows: Rows) -> Generator[_ChunkReply, None, None]:
+    """The replies, in the order of the rows. When a worker is lost, a new pool takes the rest.
 
     Ray could restart the one actor, but its chunks would wait for as long as the cluster has no room for it.
     """
@@ -89,7 +91,7 @@ def _dataset(load: dict[str, Any], share: Share, rows: Rows, skip: int) -> ray.d
         ray.data.from_items([0])
         .map_batches(partial(_read, rows, skip), num_cpus=0, label_selector=here)
         .map_batches(
-            _Worker,
+            _ModelActor,
             fn_constructor_args=(load,),
             batch_size=None,
             # Two chunks at once, so that the passes stay full as one ends.
@@ -106,7 +108,7 @@ def _dataset(load: dict[str, Any], share: Share, rows: Rows, skip: int) -> ray.d
 
 
 def _read(rows: Rows, skip: int, _: _Block) -> Iterator[_Block]:
-    yield _block([])  # its answer tells the origin, before any row is asked
+    yield _block([])  # the reply to an empty chunk gives the origin before any row is asked
     chunk, size = [], 0
     for item in islice(rows(), skip, None):
         chunk.append(packed := pickle.dumps(item))
@@ -117,7 +119,9 @@ def _read(rows: Rows, skip: int, _: _Block) -> Iterator[_Block]:
     yield _block(chunk)
 
 
-class _Worker:
+class _ModelActor:
+    """A Ray Data actor that holds one copy of the model, and answers chunks."""
+
     def __init__(self, load: dict[str, Any]) -> None:
         self._fault: EngineError | None = None
         try:
@@ -128,14 +132,14 @@ class _Worker:
 
     def __call__(self, block: _Block) -> _Block:
         if self._fault:
-            return _block(_Answered(None, [], self._fault))
+            return _block(_ChunkReply(None, [], self._fault))
         items = (pickle.loads(item) for cell in block["cell"] for item in pickle.loads(cell))
         lines: list[Line] = []
         try:
             lines.extend(reply_lines(self._engine, items, self._origin, concurrency=1))
         except EngineError as error:
-            return _block(_Answered(self._origin, lines, error))
-        return _block(_Answered(self._origin, lines))
+            return _block(_ChunkReply(self._origin, lines, error))
+        return _block(_ChunkReply(self._origin, lines))
 
 
 def _block(value: object) -> _Block:

@@ -16,7 +16,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, GenerationConfig
 from transformers.modeling_rope_utils import RopeParameters
 
-from engine.checkpoint.source import ModelSource
+from engine.checkpoint.source import ADAPTER_CONFIG, ModelSource, read_json
 from engine.errors import ModelError
 from engine.model.config import FAMILIES
 
@@ -75,12 +75,12 @@ _SUGGESTS_A_CHANGE = re.compile(
 
 
 def refuse_unknown_keys(source: ModelSource, *, may_run_code: bool) -> None:
-    """may_run_code: if the model brings classes of its own, they will run, and they know its keys."""
+    """Raise for such a key. With `may_run_code`, a model's own classes are trusted to read all its keys."""
     own_code = may_run_code and "auto_map" in _read(source.folder / "config.json")
     for folder in filter(None, [None if own_code else source.folder, source.adapter]):
         _refuse(folder / "config.json", dict(_unknown_in_config(_read(folder / "config.json"))))
     if source.adapter:
-        path = source.adapter / "adapter_config.json"
+        path = source.adapter / ADAPTER_CONFIG
         _refuse(path, {k: v for k, v in _read(path).items() if _may_matter(k, v, listed_family=False)})
 
 
@@ -94,14 +94,14 @@ def _refuse(path: Path, unknown: Mapping[str, Any]) -> None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Whatever reads the file next says why it cannot be read."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(path.read_bytes()))
+    """Empty if the file is missing or unreadable, which the load itself reports."""
+    with suppress(ModelError):
+        return read_json(path)
     return {}
 
 
 def _unknown_in_config(stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """At the top and in the text model. No text goes through a wrapper's other parts."""
+    """The suspect keys at the top level and in `text_config`. No text goes through the other sub-models."""
     family = stored.get("model_type")
     if not isinstance(family, str) or family not in CONFIG_MAPPING:
         return
@@ -126,6 +126,7 @@ def _unknown_in_config(stored: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _declared(config: Any) -> set[str]:
+    """The keys that a transformers config class knows."""
     names = {field.name for field in fields(config)} | set(signature(type(config).__init__).parameters)
     aliases = {*config.attribute_map, *config.attribute_map.values()}
     with suppress(Exception):  # a few classes have no complete defaults
@@ -134,7 +135,7 @@ def _declared(config: Any) -> set[str]:
 
 
 def _may_matter(key: str, value: object, *, listed_family: bool) -> bool:
-    """listed_family: the tables above hold all the harmless keys of its published configs."""
+    """Whether an undeclared key is suspect. For a `listed_family`, the tables name every harmless one."""
     if value in (None, [], {}, "", *_USUAL_VALUES.get(key, ())) or _HARMLESS.fullmatch(key):
         return False
     return listed_family or bool(_SUGGESTS_A_CHANGE.search(key))

@@ -1,4 +1,4 @@
-"""The SHA-256 of a large file, read at most once: the hub's cache names it, or the user's remembers it."""
+"""The SHA-256 of a large file without reading it again: from its name in the hub's cache, or remembered."""
 
 import hashlib
 import os
@@ -16,6 +16,7 @@ _CLOCK_STEP_NS = 2 * 10**9
 
 
 def file_hash(path: Path) -> str:
+    """The file's SHA-256, in hex."""
     status = path.stat()
     if status.st_size <= _SMALL_BYTES:
         return _read_hash(path)
@@ -36,9 +37,9 @@ def _read_hash(path: Path) -> str:
 
 
 def _hub_hash(path: Path, status: os.stat_result) -> str | None:
-    """The hub's cache links `snapshots/COMMIT/NAME` to `blobs/SHA256` once the blob is complete.
+    """The hash in the name of a blob in the hub's cache, which `snapshots/COMMIT/NAME` links to.
 
-    So a blob that changed after any of its links was made has been edited, and its name means nothing.
+    A link is made once its blob is complete, so a blob that is newer than any of its links has been edited.
     """
     if not path.is_symlink():
         return None
@@ -55,13 +56,13 @@ def _hub_hash(path: Path, status: os.stat_result) -> str | None:
 
 
 def _entry(path: Path, status: os.stat_result) -> Path:
-    """Every write moves a file's ctime, which a program cannot set back as it can the mtime."""
+    """Where the hash is remembered. The key includes the ctime, which a program cannot set back."""
     key = path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return user_cache() / "sha256" / hashlib.sha256(ascii(key).encode()).hexdigest()
 
 
 def _recall(path: Path, status: os.stat_result) -> str | None:
-    """Processes write the same text to one entry, so they need no lock: a partial entry is only a miss."""
+    """A remembered hash. Entries need no lock: writers agree, and a half-written one is only a miss."""
     with suppress(OSError, RuntimeError, ValueError):  # RuntimeError: the user has no home
         if _SHA256.fullmatch(digest := _entry(path, status).read_text()):
             return digest

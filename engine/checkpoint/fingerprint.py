@@ -11,18 +11,24 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint.filehash import file_hash
-from engine.checkpoint.source import ModelSource
-from engine.checkpoint.tensors import INDEX, shards
+from engine.checkpoint.source import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    INDEX,
+    WEIGHTS,
+    ModelSource,
+    read_json,
+    shard_names,
+)
 from engine.errors import ModelError
 
 _READERS = 8  # files or tensors hashed at once
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _SAMPLE = 64  # bytes from the start, the middle and the end of each tensor
 _INCIDENTAL = ("_name_or_path", "transformers_version")
 
 
 def fingerprint(source: ModelSource, tensors: Mapping[str, Tensor] | None = None) -> str:
-    """Of every byte of the config, the weights and the adapter. Calibrations depend on this exact form.
+    """A hash of the config, the weights and the adapter. Stored calibrations depend on its exact form.
 
     tensors: the weights, if they do not come from the source's files. They are read whole on every call.
     """
@@ -31,10 +37,11 @@ def fingerprint(source: ModelSource, tensors: Mapping[str, Tensor] | None = None
         files = {"config.json": folder / "config.json"}
         if tensors is None:
             # Where a folder has both, the tree pass reads the index and transformers the single file.
-            entries = filter(Path.exists, (folder / "model.safetensors", folder / INDEX))
-            files |= {os.path.relpath(path, folder): path for path in (*entries, *shards(folder))}
+            paths = (folder / name for name in shard_names(folder))
+            entries = filter(Path.exists, (folder / WEIGHTS, folder / INDEX))
+            files |= {os.path.relpath(path, folder): path for path in (*entries, *paths)}
         if source.adapter:
-            files |= {f"adapter {name}": source.adapter / name for name in _ADAPTER_FILES}
+            files |= {f"adapter {name}": source.adapter / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
         with ThreadPoolExecutor(_READERS) as pool:
             hashes = dict(zip(files, pool.map(file_hash, files.values()), strict=True))
             if tensors is not None:
@@ -50,19 +57,20 @@ def _tensor_hash(tensor: Tensor) -> str:
 
 
 def sampled_fingerprint(source: ModelSource, tensors: Mapping[str, Tensor] | None = None) -> str:
-    """Of the config, a sample of every tensor, and the adapter. Files from version 0.1.0 name this form."""
-    config = json.loads((source.folder / "config.json").read_bytes())
+    """The fingerprint that files from release 0.1.0 hold, which hashes only a sample of each tensor."""
+    config = read_json(source.folder / "config.json")
     kept = {name: value for name, value in config.items() if name not in _INCIDENTAL}
     hashed = sha256(json.dumps(kept, sort_keys=True).encode())
     if tensors is None:
-        samples = [sample for path in shards(source.folder) for sample in _file_samples(path)]
+        paths = (source.folder / name for name in shard_names(source.folder))
+        samples = [sample for path in paths for sample in _file_samples(path)]
     else:
         samples = [(name, _tensor_sample(tensor)) for name, tensor in tensors.items()]
     for name, sample in sorted(samples):
         hashed.update(name.encode() + sample)
     if source.adapter:
-        hashed.update((source.adapter / "adapter_config.json").read_bytes())
-        for name, sample in sorted(_file_samples(source.adapter / "adapter_model.safetensors")):
+        hashed.update((source.adapter / ADAPTER_CONFIG).read_bytes())
+        for name, sample in sorted(_file_samples(source.adapter / ADAPTER_WEIGHTS)):
             hashed.update(name.encode() + sample)
     return hashed.hexdigest()[:16]
 
@@ -73,7 +81,7 @@ def _spans(size: int) -> list[tuple[int, int]]:
 
 
 def _file_samples(path: Path) -> Iterator[tuple[str, bytes]]:
-    """safetensors itself cannot read less than a row."""
+    """Each tensor's sample. The file is parsed here, because safetensors cannot read less than a row."""
     with path.open("rb", buffering=0) as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         header.pop("__metadata__", None)

@@ -1,4 +1,4 @@
-"""Weights in a format that cannot be read, known by the config and the tensors' names and shapes."""
+"""Refusing weights in an unreadable format (MLX, GPTQ, AWQ), from the config and the tensors' headers."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,7 +6,8 @@ from copy import deepcopy
 from typing import Any
 
 from engine.checkpoint.hub import Repo
-from engine.checkpoint.tensors import INDEX, Header
+from engine.checkpoint.source import weight_map
+from engine.checkpoint.tensors import Header
 from engine.errors import ModelError
 
 _NEED_NO_PACKAGE = ("bitsandbytes", "fp8", "mxfp8", "mxfp4")
@@ -15,36 +16,38 @@ _ADVICE = "Use the original model, with --quantize nf4 if memory is short, or it
 
 
 def refuse_stored_format(repo: Repo, headers: Sequence[Header]) -> None:
-    """headers: may be empty, since most checkpoints also name their tensors in an index."""
+    """Raise if neither path can read the weights. With no `headers`, the index still names the tensors."""
     config = repo.read_json("config.json")
-    levels = config, _part(config, "text_config")
-    stated = next(filter(None, (_part(level, "quantization_config") for level in levels)), {})
-    names = {*_part(repo.read_json(INDEX), "weight_map"), *(header.name for header in headers)}
+    levels = config, _section(config, "text_config")
+    stated = next(filter(None, (_section(level, "quantization_config") for level in levels)), {})
+    names = {*weight_map(repo.folder), *(header.name for header in headers)}
     if _is_mlx(config, stated, names, headers):
         raise ModelError(f"{repo.name} is stored for MLX, which is not supported. {_ADVICE}")
     if not stated and repo.has("hf_quant_config.json"):
-        stated = _part(repo.read_json("hf_quant_config.json"), "quantization") | {"quant_method": "modelopt"}
+        stated = _section(repo.read_json("hf_quant_config.json"), "quantization") | {
+            "quant_method": "modelopt"
+        }
     if not stated and any(name.endswith(".qweight") for name in names):
         raise ModelError(f"{repo.name} is stored as GPTQ or AWQ, but its config does not say so. {_ADVICE}")
-    if stated and (fault := _fault(stated)):
+    if stated and (fault := _why_unreadable(stated)):
         method = str(stated.get("quant_method", "an unnamed quantisation"))
         detail = stated.get("quant_algo") or stated.get("format")
         form = _NAMES.get(method, method) + (f" ({detail})" if detail else "")
         raise ModelError(f"{repo.name} is stored as {form}, {fault}. {_ADVICE}")
 
 
-def _part(settings: dict[str, Any], key: str) -> dict[str, Any]:
+def _section(settings: dict[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value := settings.get(key), dict) else {}
 
 
 def _is_mlx(
     config: dict[str, Any], stated: dict[str, Any], names: set[str], headers: Sequence[Header]
 ) -> bool:
-    """An unquantised Llama that MLX saved is the original, and passes.
+    """Whether MLX changed the weights when it saved them. An unquantised Llama comes out unchanged.
 
-    A hybrid is not: MLX also adds 1 to its norms and transposes its convolution, so new names would not do.
+    In a hybrid, MLX adds 1 to the norms and transposes the convolution, so renaming tensors would not do.
     """
-    packed = {"bits", "group_size"} <= _part(config, "quantization").keys()
+    packed = {"bits", "group_size"} <= _section(config, "quantization").keys()
     hybrid = str(config.get("model_type")).startswith("qwen3_5")
     return (
         (packed and "quant_method" not in stated)
@@ -54,7 +57,7 @@ def _is_mlx(
     )
 
 
-def _fault(stated: dict[str, Any]) -> str | None:
+def _why_unreadable(stated: dict[str, Any]) -> str | None:
     """Why transformers could not read such weights on this machine."""
     if (
         stated.get("quant_method") in _NEED_NO_PACKAGE

@@ -1,6 +1,5 @@
-"""A model's or an adapter's files, in a folder or on the Hugging Face hub."""
+"""A model's or an adapter's files, in a folder or on the hub, which is asked only for what is not cached."""
 
-import json
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -11,7 +10,8 @@ from typing import Any, Self
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
 from engine.checkpoint import hub_client
-from engine.checkpoint.tensors import INDEX, Header, itemsize_of, stored_tensors
+from engine.checkpoint.source import INDEX, read_json, shard_names
+from engine.checkpoint.tensors import Header, itemsize_of, stored_tensors
 from engine.errors import EngineError, ModelError, SettingError
 
 log = logging.getLogger("engine")
@@ -24,7 +24,7 @@ _ADVICE = {
 
 @dataclass(frozen=True)
 class Repo:
-    """A file is in `folder` once it has been fetched. The hub is asked only for what the cache lacks."""
+    """A local folder, or one commit of a hub repo, whose files appear in `folder` as they are fetched."""
 
     name: str
     role: str  # "model" or "adapter"
@@ -35,7 +35,7 @@ class Repo:
 
     @classmethod
     def open(cls, location: str | Path, role: str = "model", *, revision: str | None = None) -> Self:
-        """A tag or a branch means the commit that the cache has for it, if it has one."""
+        """Open a folder or a hub id. A tag or a branch means the commit that is cached for it, if any."""
         folder, name = Path(location).expanduser(), str(location)
         if name.lower().endswith("gguf") and not (folder / "config.json").is_file():
             raise ModelError(f"{name} is GGUF, which is not supported. {_ADVICE[role]}")
@@ -45,8 +45,7 @@ class Repo:
             return cls(folder.resolve().name, role, folder, frozenset(), None)
         unlisted = None
         with _explained(role, f"{name} at {revision}" if revision else name):
-            found = hub_client.cached(name, revision)
-            found = found or hub_client.look_up(name, revision)
+            found = hub_client.resolve(name, revision)
         if found.listed is None:  # transformers and PEFT fetch single files, and keep no listing
             try:
                 if any(found.folder.glob("*.safetensors")):
@@ -62,20 +61,12 @@ class Repo:
         return path in self.listed or (self.folder / path).is_file()
 
     def read_json(self, path: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
-        if not self.has(path):
-            return {}
+        """Fetch and read a JSON object. Empty if there is no such file."""
         self.fetch([path])
-        try:
-            value = json.loads((self.folder / path).read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise ModelError(f"cannot read {self.folder / path}: {error}") from error
-        if not isinstance(value, dict):
-            raise ModelError(f"cannot read {self.folder / path}: it is not a JSON object")
-        return value
+        return read_json(self.folder / path) if self.has(path) else {}
 
     def require_known(self, *paths: str) -> None:
-        """Raises if the hub may have one of these files, and can be neither asked nor known to lack it."""
+        """Raise if it is unknown whether these files exist: the hub is out of reach, and the cache silent."""
         if self.unlisted and self.commit:
             for path in paths:
                 if not (self.has(path) or hub_client.recorded_absent(self.name, self.commit, path)):
@@ -85,6 +76,7 @@ class Repo:
                     )
 
     def warn_if_unlisted(self) -> None:
+        """Warn if the repo may have files that this load cannot know of."""
         if self.unlisted:
             log.warning(
                 "The cache has no list of the files of %s, so a tuned prompt or a head that was never "
@@ -94,6 +86,7 @@ class Repo:
             )
 
     def require(self, path: str) -> None:
+        """Raise unless the repo has this file."""
         self.require_known(path)
         if not self.has(path):
             gguf = any(self.folder.glob("*.gguf")) or any(file.endswith(".gguf") for file in self.listed)
@@ -101,16 +94,16 @@ class Repo:
             raise ModelError(f"{self.name if self.commit else self.folder} {found}. {_ADVICE[self.role]}")
 
     def weight_files(self) -> list[str]:
-        """The model's safetensors. An index can give them any names."""
-        shards = self.read_json(INDEX).get("weight_map")
-        return sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else ["model.safetensors"]
+        """The paths of the model's safetensors."""
+        self.fetch([INDEX])
+        return shard_names(self.folder)
 
     def missing(self, paths: Iterable[str]) -> list[str]:
-        """Those that are still to be downloaded."""
+        """The paths that the hub has and the cache lacks."""
         return [path for path in paths if path in self.listed and not (self.folder / path).is_file()]
 
     def headers(self) -> list[Header]:
-        """Of the weights, read here or else on the hub. Empty if they cannot be read apart from the rest."""
+        """The weights' names and shapes, with no download. Empty if they cannot be had that way."""
         if not (self.commit and (missing := self.missing(self.weight_files()))):
             with suppress(ModelError):  # the load reports it
                 return list(stored_tensors(self.folder))
@@ -120,7 +113,7 @@ class Repo:
         return [Header(name, x.shape, itemsize_of(x.dtype)) for name, x in tensors.items()]
 
     def fetch(self, paths: Iterable[str]) -> None:
-        """Download those that the hub has and the cache lacks."""
+        """Download the paths that are `missing`."""
         if self.commit and (missing := self.missing(paths)):
             with self._fetching(missing):
                 hub_client.download(self.name, self.commit, missing)
@@ -132,6 +125,7 @@ class Repo:
 
 @contextmanager
 def _explained(role: str, what: str) -> Iterator[None]:
+    """Turn any failure to get `what` from the hub into a `ModelError` with advice."""
     try:
         yield
     except EngineError:

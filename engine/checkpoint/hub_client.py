@@ -1,4 +1,4 @@
-"""Calls to the Hugging Face hub and to its cache. A hub that fails does so soon, and by cause."""
+"""Calls to the Hugging Face hub and its cache, with deadlines, and with each failure's cause in words."""
 
 import logging
 import re
@@ -39,7 +39,7 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class CachedCommit:
     """A commit's folder in the cache."""
 
     folder: Path
@@ -50,28 +50,28 @@ class Snapshot:
         return self.folder.name
 
 
-def cached(name: str, revision: str | None) -> Snapshot | None:
-    """What the cache has of a revision, however little. It makes no network call."""
+def resolve(name: str, revision: str | None) -> CachedCommit:
+    """The commit that a load on this machine takes: the cached one, however partial, or else the hub's."""
     if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
         raise SettingError(f"the revision should be a commit, a tag or a branch; got {revision!r}")
     with suppress(errors.LocalEntryNotFoundError):
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
-        return Snapshot(folder, _cached_listing(name, folder.name))
-    return None
+        return CachedCommit(folder, _cached_listing(name, folder.name))
+    return look_up(name, revision)
 
 
-def look_up(name: str, revision: str | None) -> Snapshot:
+def look_up(name: str, revision: str | None) -> CachedCommit:
     """Ask the hub for a revision's commit and listing, which the cache then keeps. No file is downloaded."""
     return _within(DEADLINE_S, lambda: _ask_for_listing(name, revision))
 
 
-def list_cached(name: str, snapshot: Snapshot) -> Snapshot:
-    """`look_up` for a commit that may load without its listing, and so waits only once for a silent hub.
+def list_cached(name: str, snapshot: CachedCommit) -> CachedCommit:
+    """`look_up` for a commit whose weights are cached, which can load without its listing.
 
-    Later loads ask in the background, and the reply serves the load after them.
+    If the hub is silent, only the first load waits. Later ones ask in the background and go on at once.
     """
 
-    def ask() -> Snapshot:
+    def ask() -> CachedCommit:
         found = _ask_for_listing(name, snapshot.commit)
         note_silence(snapshot.folder, silent=False)
         return found
@@ -88,7 +88,7 @@ def list_cached(name: str, snapshot: Snapshot) -> Snapshot:
 
 
 def note_silence(folder: Path, *, silent: bool) -> None:
-    """Set whether `list_cached` goes on without waiting, for the snapshot in that folder."""
+    """Record whether the hub was silent about this commit's folder. If so, `list_cached` does not wait."""
     with suppress(OSError, RuntimeError):  # with nowhere to write, each load waits
         note = _silence_note(folder)
         if silent:
@@ -102,16 +102,16 @@ def _silence_note(folder: Path) -> Path:
     return user_cache() / "unlisted" / sha256(bytes(folder)).hexdigest()
 
 
-def _ask_for_listing(name: str, revision: str | None) -> Snapshot:
+def _ask_for_listing(name: str, revision: str | None) -> CachedCommit:
     def keep(record: logging.LogRecord) -> bool:
         return not record.getMessage().startswith("No files matched")
 
-    # This call raises the cause of a failure, where the next would fall back on the cache in silence.
+    # `model_info` raises the cause of a failure, where `snapshot_download` would fall back on the cache.
     info = HfApi().model_info(name, revision=revision, timeout=DEADLINE_S)
     hub_log = logging.getLogger(snapshot_download.__module__)
     hub_log.addFilter(keep)
     try:
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=_Bar))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=_DownloadBar))
     finally:
         hub_log.removeFilter(keep)
     listed = _cached_listing(name, folder.name)
@@ -119,12 +119,7 @@ def _ask_for_listing(name: str, revision: str | None) -> Snapshot:
         listed = frozenset(file.rfilename for file in info.siblings)
     if listed is None:
         raise OSError("the hub did not list its files")
-    return Snapshot(folder, listed)
-
-
-def commit_of(name: str, revision: str | None) -> str:
-    """The commit that a load on this machine would take."""
-    return (cached(name, revision) or look_up(name, revision)).commit
+    return CachedCommit(folder, listed)
 
 
 def recorded_absent(name: str, commit: str, path: str) -> bool:
@@ -140,7 +135,7 @@ def _require_access(name: str, commit: str) -> None:
 
 
 def tensor_headers(name: str, commit: str) -> dict[str, TensorInfo]:
-    """Empty from a mirror that serves only whole files."""
+    """Read the safetensors' headers by range requests. Empty if a mirror serves only whole files."""
     _require_access(name, commit)
     try:
         found = _within(4 * DEADLINE_S, lambda: HfApi().get_safetensors_metadata(name, revision=commit))
@@ -150,13 +145,14 @@ def tensor_headers(name: str, commit: str) -> dict[str, TensorInfo]:
 
 
 def download(name: str, commit: str, paths: Sequence[str]) -> None:
+    """Download these files of a commit into the cache."""
     _require_access(name, commit)
     for path in paths:
-        hf_hub_download(name, path, revision=commit, tqdm_class=_Bar)
+        hf_hub_download(name, path, revision=commit, tqdm_class=_DownloadBar)
 
 
 def _within(seconds: float, call: Callable[[], _T]) -> _T:
-    """Some of the hub client's requests have no timeout, and none covers a name lookup."""
+    """Call with a deadline. Some of the hub client's requests have no timeout, and none covers DNS."""
     return _in_background(call).result(seconds)
 
 
@@ -216,8 +212,8 @@ def _cached_listing(name: str, commit: str) -> frozenset[str] | None:
     return None
 
 
-class _Bar(tqdm):
-    """The bytes of a large file. The hub client's own bar stays out of logs, where a long wait needs it."""
+class _DownloadBar(tqdm):
+    """A progress bar for large files. Unlike the hub client's, it also shows when stderr is a log."""
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         named["disable"] = (named.get("total") or 0) < _BAR_BYTES

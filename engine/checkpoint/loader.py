@@ -30,9 +30,10 @@ class Loader:
     kernels: Kernels
     quantize: str | None = None
     adapter: Adapter = field(default_factory=Adapter)
-    code: torch.dtype | None = None  # what the matrices in hand are rounded to, for 8-bit matmuls
+    w8a8: torch.dtype | None = None  # set on a copy of the loader, to read matrices for 8-bit matmuls
 
     def load(self) -> Weights:
+        """Read the whole model. Raises if the checkpoint or the adapter has a tensor left over."""
         c = self.config
         embedding, head = self._vocabulary()  # first, while there is most room to convert them
         layers = [self._layer(index) for index in range(len(c.recurrent))]
@@ -42,6 +43,7 @@ class Loader:
         return weights
 
     def _vocabulary(self) -> tuple[Tensor, Tensor]:
+        """The embedding and the head, which are one tensor if they are tied."""
         c = self.config
         if c.tied and _HEAD not in self.checkpoint and (_HEAD in self.adapter or _EMBEDDING in self.adapter):
             self.checkpoint.copy(_EMBEDDING, _HEAD)  # an adapter changes each on its own
@@ -52,71 +54,75 @@ class Loader:
         return embedding, embedding if c.tied and torch.equal(head, embedding) else head
 
     def _layer(self, index: int) -> Layer:
-        c, at = self.config, f"layers.{index}"
+        c, module = self.config, f"layers.{index}"
         moe = c.moe if c.moe and index in c.moe.layers else None
-        rounded = replace(self, code=torch.int8 if self.quantize in EIGHT_BIT else None)
+        # The experts' matmuls are never 8-bit, so `self` reads those.
+        rounded = replace(self, w8a8=torch.int8 if self.quantize in EIGHT_BIT else None)
         return Layer(
-            mixer_norm=self._norm(f"{at}.input_layernorm", c.hidden),
-            mixer=rounded._delta_net(f"{at}.linear_attn", c.delta)
+            mixer_norm=self._norm(f"{module}.input_layernorm", c.hidden),
+            mixer=rounded._delta_net(f"{module}.linear_attn", c.delta)
             if c.delta and c.recurrent[index]
-            else rounded._attention(f"{at}.self_attn"),
-            mixer_dtype=rounded.code or self.dtype,
-            mlp_norm=self._norm(f"{at}.post_attention_layernorm", c.hidden),
-            mlp=self._mixture(f"{at}.mlp", moe) if moe else rounded._mlp(f"{at}.mlp", c.mlp),
-            mlp_dtype=self.dtype if moe else rounded.code or self.dtype,
+            else rounded._attention(f"{module}.self_attn"),
+            mixer_dtype=rounded.w8a8 or self.dtype,
+            mlp_norm=self._norm(f"{module}.post_attention_layernorm", c.hidden),
+            mlp=self._mixture(f"{module}.mlp", moe) if moe else rounded._mlp(f"{module}.mlp", c.mlp),
+            mlp_dtype=self.dtype if moe else rounded.w8a8 or self.dtype,
         )
 
-    def _attention(self, at: str) -> Attention:
+    def _attention(self, module: str) -> Attention:
         c = self.config
         widths = [c.head_dim] * (2 if c.delta else 1)  # hybrids store each query head with its gate
         rows = {"q": c.heads * sum(widths), "k": c.kv_heads * c.head_dim, "v": c.kv_heads * c.head_dim}
 
         def in_order(q: Part, k: Part, v: Part) -> list:
-            q, *gate = _ungroup(q, widths)
+            q, *gate = _deinterleave(q, widths)
             return [q, k, v, *gate]
 
         def head_norm(name: str, heads: int) -> Tensor:
-            return self._norm(f"{at}.{name}_norm", c.head_dim).expand(heads, -1)
+            return self._norm(f"{module}.{name}_norm", c.head_dim).expand(heads, -1)
 
-        weights = (self._matrix(f"{at}.{x}_proj", count, c.hidden) for x, count in rows.items())
-        biases = (self._exact(f"{at}.{x}_proj.bias", count) for x, count in rows.items())
+        weights = (self._matrix(f"{module}.{x}_proj", count, c.hidden) for x, count in rows.items())
+        biases = (self._fp32(f"{module}.{x}_proj.bias", count) for x, count in rows.items())
         return Attention(
             project=self._fuse(*in_order(*weights)),
             bias=torch.cat(in_order(*biases)).to(self.dtype) if c.qkv_bias else None,
             norm=torch.cat([head_norm("q", c.heads), head_norm("k", c.kv_heads)]) if c.qk_norm else None,
-            out=self._fuse(self._matrix(f"{at}.o_proj", c.hidden, c.heads * c.head_dim)),
-            out_bias=self._exact(f"{at}.o_proj.bias", c.hidden).to(self.dtype) if c.out_bias else None,
+            out=self._fuse(self._matrix(f"{module}.o_proj", c.hidden, c.heads * c.head_dim)),
+            out_bias=self._fp32(f"{module}.o_proj.bias", c.hidden).to(self.dtype) if c.out_bias else None,
         )
 
-    def _delta_net(self, at: str, d: DeltaConfig) -> DeltaNet:
+    def _delta_net(self, module: str, d: DeltaConfig) -> DeltaNet:
         hidden, channels, values = self.config.hidden, d.conv_heads * d.head_dim, d.value_heads * d.head_dim
         # The gates b and a are tiny, and an error in them lasts as long as the state: nf4 leaves them.
         if d.interleaved:
             group = d.value_heads // d.key_heads
-            qkvz = self._matrix(f"{at}.in_proj_qkvz", channels + values, hidden)
-            heads = _ungroup(qkvz, [d.head_dim * count for count in (1, 1, group, group)])
-            gates = _ungroup(self._dense(f"{at}.in_proj_ba.weight", 2 * d.value_heads, hidden), [group] * 2)
+            qkvz = self._matrix(f"{module}.in_proj_qkvz", channels + values, hidden)
+            heads = _deinterleave(qkvz, [d.head_dim * count for count in (1, 1, group, group)])
+            gates = _deinterleave(
+                self._dense(f"{module}.in_proj_ba.weight", 2 * d.value_heads, hidden), [group] * 2
+            )
         else:
             heads = [
-                self._matrix(f"{at}.in_proj_{x}", n, hidden) for x, n in (("qkv", channels), ("z", values))
+                self._matrix(f"{module}.in_proj_{x}", n, hidden)
+                for x, n in (("qkv", channels), ("z", values))
             ]
-            gates = [self._dense(f"{at}.in_proj_{x}.weight", d.value_heads, hidden) for x in "ba"]
-        conv = self._exact(f"{at}.conv1d.weight", channels, 1, TAIL + 1)
-        rate = self._exact(f"{at}.A_log", d.value_heads).exp()
+            gates = [self._dense(f"{module}.in_proj_{x}.weight", d.value_heads, hidden) for x in "ba"]
+        conv = self._fp32(f"{module}.conv1d.weight", channels, 1, TAIL + 1)
+        rate = self._fp32(f"{module}.A_log", d.value_heads).exp()
         return DeltaNet(
             project=self._fuse(*heads, *gates),
             conv=conv.view(d.conv_heads, d.head_dim, -1).permute(2, 0, 1).flip(0).contiguous(),
-            decay=torch.stack([rate, self._exact(f"{at}.dt_bias", d.value_heads)]),
-            norm=self._exact(f"{at}.norm.weight", d.head_dim),
-            out=self._fuse(self._matrix(f"{at}.out_proj", hidden, values)),
+            decay=torch.stack([rate, self._fp32(f"{module}.dt_bias", d.value_heads)]),
+            norm=self._fp32(f"{module}.norm.weight", d.head_dim),
+            out=self._fuse(self._matrix(f"{module}.out_proj", hidden, values)),
         )
 
-    def _mixture(self, at: str, m: MoeConfig) -> Mixture:
-        router = self._dense(f"{at}.gate.weight", m.experts, self.config.hidden)
+    def _mixture(self, module: str, m: MoeConfig) -> Mixture:
+        router = self._dense(f"{module}.gate.weight", m.experts, self.config.hidden)
         if m.shared:
-            gate = self._dense(f"{at}.shared_expert_gate.weight", 1, self.config.hidden)
+            gate = self._dense(f"{module}.shared_expert_gate.weight", 1, self.config.hidden)
             router = torch.cat([router, F.pad(gate, (0, 0, 0, 7))])  # tensor cores want a multiple of 8
-        names = [f"{at}.experts.{index}" for index in range(m.experts)]
+        names = [f"{module}.experts.{index}" for index in range(m.experts)]
         gate_up, down = (
             self.kernels.stack((read(name, m.width) for name in names), m.experts)
             for read in (self._gate_up, self._down)
@@ -124,31 +130,32 @@ class Loader:
         return Mixture(
             router=self.kernels.pack(router, self.dtype),
             experts=Experts(gate_up, down, m.top, m.renormalize),
-            shared=self._mlp(f"{at}.shared_expert", m.shared) if m.shared else None,
+            shared=self._mlp(f"{module}.shared_expert", m.shared) if m.shared else None,
         )
 
-    def _mlp(self, at: str, width: int) -> Mlp:
-        last = replace(self, code=EIGHT_BIT[self.quantize]) if self.code else self
-        return Mlp(self._gate_up(at, width), last._down(at, width))
+    def _mlp(self, module: str, width: int) -> Mlp:
+        down = replace(self, w8a8=EIGHT_BIT[self.quantize]) if self.w8a8 else self
+        return Mlp(self._gate_up(module, width), down._down(module, width))
 
-    def _gate_up(self, at: str, width: int) -> Matrix:
+    def _gate_up(self, module: str, width: int) -> Matrix:
         return self._fuse(
-            *(self._matrix(f"{at}.{x}_proj", width, self.config.hidden) for x in ("gate", "up"))
+            *(self._matrix(f"{module}.{x}_proj", width, self.config.hidden) for x in ("gate", "up"))
         )
 
-    def _down(self, at: str, width: int) -> Matrix:
-        return self._fuse(self._matrix(f"{at}.down_proj", self.config.hidden, width))
+    def _down(self, module: str, width: int) -> Matrix:
+        return self._fuse(self._matrix(f"{module}.down_proj", self.config.hidden, width))
 
     def _fuse(self, *parts: Part) -> Matrix:
+        """Stack projections of the same input into one matrix, in the layout that the kernels want."""
         joined = join(list(parts))
         if isinstance(joined, Tensor):
-            return self.kernels.pack(joined, self.code or self.dtype)
-        if self.code:
-            return self.kernels.pack(expand(joined, torch.float32), self.code)
+            return self.kernels.pack(joined, self.w8a8 or self.dtype)
+        if self.w8a8:
+            return self.kernels.pack(expand(joined, torch.float32), self.w8a8)
         return join([part.to(self.dtype) if isinstance(part, Tensor) else part for part in parts_of(joined)])
 
-    def _matrix(self, at: str, rows: int, columns: int) -> Part:
-        part = self._merged(f"{at}.weight", rows, columns)
+    def _matrix(self, module: str, rows: int, columns: int) -> Part:
+        part = self._merged(f"{module}.weight", rows, columns)
         return (to_nf4(part, self.device) if self.quantize == "nf4" else part).to(self.device)
 
     def _dense(self, name: str, rows: int, columns: int) -> Tensor:
@@ -158,16 +165,16 @@ class Loader:
         part = read_matrix(self.checkpoint, name, rows, columns, self.config.fp8_block)
         return self.adapter.merge(name, expand(part, torch.float32)) if name in self.adapter else part
 
-    def _norm(self, at: str, size: int) -> Tensor:
-        weight = self._exact(f"{at}.weight", size)
-        return weight + 1 if self.config.delta else weight
+    def _norm(self, module: str, size: int) -> Tensor:
+        weight = self._fp32(f"{module}.weight", size)
+        return weight + 1 if self.config.delta else weight  # hybrids store the offset from 1
 
-    def _exact(self, name: str, *shape: int) -> Tensor:
+    def _fp32(self, name: str, *shape: int) -> Tensor:
         return self.adapter.merge(name, self.checkpoint.take(name, *shape).float()).to(self.device)
 
 
-def _ungroup(part: Part, widths: list[int]) -> list[Part]:
-    """Rows that repeat a pattern of several kinds, with so many rows of each, as one part per kind."""
+def _deinterleave(part: Part, widths: list[int]) -> list[Part]:
+    """De-interleave rows that repeat a pattern of `widths[i]` rows of kind i, into one part per kind."""
     if len(widths) == 1:
         return [part]
     return [

@@ -1,6 +1,5 @@
 """A PEFT LoRA, merged into each weight as it is read."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from engine.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from engine.checkpoint.tensors import refuse_tensors, text_name
 from engine.errors import ModelError
 from engine.model.config import Config
@@ -34,17 +34,13 @@ Change = Callable[[Tensor], Tensor]
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """The adapter's config, if it is a LoRA that can be merged."""
-    path = folder / "adapter_config.json"
-    try:
-        settings = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
+    """The adapter's config. Raises unless it is a LoRA that can be merged."""
+    settings = read_json(path := folder / ADAPTER_CONFIG)
     refused = [name for name in _VARIANTS if settings.get(name)]
-    refused += ["peft_type"] * (settings.get("peft_type") != "LORA")
-    refused += ["init_lora_weights"] * str(settings.get("init_lora_weights")).startswith(
-        _INITS_THAT_ALTER_THE_BASE
-    )
+    if settings.get("peft_type") != "LORA":
+        refused.append("peft_type")
+    if str(settings.get("init_lora_weights")).startswith(_INITS_THAT_ALTER_THE_BASE):
+        refused.append("init_lora_weights")
     if refused:
         raise ModelError(
             f"{path} has {refused[0]} = {repr(settings.get(refused[0]))[:80]}, which cannot be merged here. "
@@ -54,16 +50,17 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 class Adapter:
-    """Changes to weights, by their names in `Checkpoint`. Each must be used."""
+    """A LoRA's changes to the weights, by their names in `Checkpoint`. A new one is empty."""
 
     def __init__(self) -> None:
         self._changes: dict[str, list[Change]] = {}
 
     @classmethod
     def open(cls, folder: Path, config: Config) -> Self:
+        """Read a PEFT LoRA for a model with this config."""
         settings, adapter = read_settings(folder), cls()
         try:
-            stored = load_file(folder / "adapter_model.safetensors")
+            stored = load_file(folder / ADAPTER_WEIGHTS)
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read the adapter's safetensors in {folder}: {error}") from error
         tensors = {name.removeprefix("base_model.model."): tensor for name, tensor in stored.items()}
@@ -79,7 +76,7 @@ class Adapter:
         return name in self._changes
 
     def merge(self, name: str, weight: Tensor) -> Tensor:
-        """weight: fp32"""
+        """The fp32 weight with its changes applied, which are then marked as used."""
         for change in self._changes.pop(name, ()):
             try:
                 weight = change(weight)
@@ -88,20 +85,20 @@ class Adapter:
         return weight
 
     def finish(self) -> None:
+        """Raise if any change was never merged."""
         refuse_tensors("adapter has unexpected", self._changes)
 
 
 def _products(
     tensors: dict[str, Tensor], settings: dict[str, Any], config: Config
 ) -> Iterator[tuple[str, Change]]:
-    """Takes the factors that it understands out of `tensors`."""
+    """Yield a change for each pair of A and B factors, and remove the pair from `tensors`."""
 
     def scale(module: str, rank: int) -> float:
         patterns = (settings.get("alpha_pattern") or {}).items()
         alphas = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        return next(alphas, settings.get("lora_alpha", 8)) / rank ** (
-            0.5 if settings.get("use_rslora") else 1
-        )
+        alpha = next(alphas, settings.get("lora_alpha", 8))
+        return alpha / (rank**0.5 if settings.get("use_rslora") else rank)
 
     for found in filter(None, map(_FACTOR.fullmatch, list(tensors))):
         module, partner = found[1], f"{found[1]}.{found[2].replace('A', 'B')}"
@@ -112,10 +109,8 @@ def _products(
         if found[2] == "lora_embedding_A":
             yield f"{module}.weight", partial(_add, b.T, a.T, scale(module, len(a)), None)
         elif config.moe and block.endswith(".experts"):
-            experts, kinds = (
-                config.moe.experts,
-                ["down"] if a.shape[1] == config.moe.width else ["gate", "up"],
-            )
+            experts = config.moe.experts
+            kinds = ["down"] if a.shape[1] == config.moe.width else ["gate", "up"]
             factor = scale(f"{block}.{'_'.join(kinds)}_proj", len(a) // experts)
             for expert, own in enumerate(a.chunk(experts)):
                 for kind, rows in zip(kinds, b[:, expert::experts].chunk(len(kinds)), strict=True):
@@ -126,7 +121,7 @@ def _products(
 
 
 def _add(a: Tensor, b: Tensor, scale: float, lengths: Tensor | None, weight: Tensor) -> Tensor:
-    """lengths: of the merged rows, for DoRA."""
+    """`weight + scale * b @ a`. For DoRA, its rows are then scaled to the norms in `lengths`."""
     _require_shape((len(b), a.shape[1]), weight)
     merged = weight.addmm(b.to(weight), a.to(weight), alpha=scale)
     return merged if lengths is None else merged.mul_((lengths.to(weight) / merged.norm(dim=1))[:, None])

@@ -14,7 +14,7 @@ from engine.errors import ModelError
 from engine.hardware import cgroup
 from engine.hardware.devices import before_ampere
 
-_ROOM_TO_RUN = 1.1  # beyond the weights, for a pass and its keys
+_ROOM_TO_RUN = 1.1  # beyond the weights, for a pass's activations and KV
 _NF4_BYTES = 0.5 + 4 / NF4_BLOCK
 # In cgroup v2 and v1: the files of the limit and of the usage, and the page cache's rows in memory.stat.
 _CGROUP_NAMES = (
@@ -25,6 +25,8 @@ _CGROUP_NAMES = (
 
 @dataclass(frozen=True)
 class ParameterCounts:
+    """A checkpoint's weights, counted in the groups that are held in different precisions."""
+
     matrices: int = 0  # weights in the layers' unquantised matrices
     others: int = 0  # the embedding, the head and small tensors
     eight_bit: int = 0  # weights already in 8 bits
@@ -34,7 +36,7 @@ class ParameterCounts:
 
     @classmethod
     def of(cls, tensors: Iterable[Header], merged: Container[str] = (), *, generic: bool = False) -> Self:
-        """merged: what an adapter changes, which then is a plain fp32 matrix."""
+        """Count from headers. `merged` names the matrices that an adapter changes, and so makes fp32."""
         used = {tensor.name: tensor for tensor in tensors if text_name(tensor.name)}
         experts = {name: used.pop(name) for name in list(used) if "expert" in name}
         return replace(cls._count(used, merged, generic), experts=cls._count(experts, merged, generic))
@@ -51,7 +53,7 @@ class ParameterCounts:
             elif packed:
                 packed_bytes += count * tensor.itemsize
             elif len(tensor.shape) < 2 or ".layers." not in f".{name}":
-                others += count * (tensor.itemsize > 1)
+                others += count if tensor.itemsize > 1 else 0  # small byte tensors describe a quantisation
             elif tensor.itemsize == 1:
                 eight_bit += count
             elif generic and ".experts." in name:  # transformers does not quantise them
@@ -61,7 +63,7 @@ class ParameterCounts:
         return cls(matrices, others, eight_bit, packed_bytes, itemsize)
 
     def bytes(self, dtype: torch.dtype, quantize: str | None, *, as_stored: bool = False) -> int:
-        """as_stored: matrices stay as narrow as the checkpoint has them."""
+        """The memory that they take. With `as_stored`, matrices are not widened to `dtype`."""
         itemsize = min(self.stored_itemsize, dtype.itemsize) if as_stored else dtype.itemsize
         sizes = {None: (itemsize, 1 + 4 / 128, _NF4_BYTES), "nf4": (_NF4_BYTES,) * 3}
         plain, eight, four = (1, 1, 1) if quantize in EIGHT_BIT else sizes[quantize]
@@ -82,6 +84,7 @@ def require_fit(
     *,
     as_stored: bool,
 ) -> None:
+    """Raise if the weights do not fit on the device, naming the options with which they would."""
     free = free_bytes(device)
     needed = _ROOM_TO_RUN * counts.bytes(dtype, quantize, as_stored=as_stored)
     if needed <= free:
@@ -122,12 +125,13 @@ def free_bytes(device: torch.device, *, swap: bool = True) -> int:
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     # macOS makes swap space as it needs it, so what other programs hold there is not taken for good.
     memory = psutil.virtual_memory()
-    free = memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free * swap
+    free_swap = psutil.swap_memory().free if swap and not psutil.MACOS else 0
+    free = memory.total if psutil.MACOS else memory.available + free_swap
     return min([free, *_room_in_cgroups()])
 
 
 def _room_in_cgroups() -> Iterator[int]:
-    """Under each limit on this process. The kernel gives up the page cache before it kills anything."""
+    """The room under each cgroup's limit. Page cache counts as room, since the kernel reclaims it first."""
     for group in cgroup.groups("memory"):
         for limit_file, usage_file, cache_rows in _CGROUP_NAMES:
             if found := cgroup.numbers(group, limit_file, usage_file):

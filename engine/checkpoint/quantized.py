@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from math import gcd
 from types import ModuleType
@@ -15,26 +17,35 @@ from engine_kernels.private import try_private
 from engine_kernels.quant.block import BlockQuantized, Part, expand, join
 
 NF4_BLOCK = 64
-# The code of the MLPs' down projections. The others are int8 in both forms: fp8 would double the drift.
+# The dtype of the MLPs' down projections. Other matrices are int8 either way: fp8 would double the drift.
 EIGHT_BIT: dict[str | None, torch.dtype] = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-# Weights quantised at once. It makes several fp32 copies, and large ones leave holes in the CPU's heap.
+# Weights quantised in one call. bitsandbytes makes fp32 copies, and large ones fragment the CPU's heap.
 _AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 23}
 _BYTES = torch.arange(256, dtype=torch.uint8)[:, None]
 _INT8, _FP8 = _BYTES.view(torch.int8).float(), _BYTES.view(torch.float8_e4m3fn).float()
 
 
-@cache
-def bitsandbytes() -> ModuleType:
-    """Import it without the kernels that it would fetch from the hub and run, on AVX-512 and on MPS."""
-    hub_kernels, log = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+@contextmanager
+def _hub_kernels_hidden() -> Iterator[None]:
+    """Meanwhile `import kernels` fails, and bitsandbytes does not warn of that. Both are put back after."""
+    log = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    was_disabled = log.disabled
+    imported = {"kernels": sys.modules["kernels"]} if "kernels" in sys.modules else {}
     sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
     try:
-        import bitsandbytes
+        yield
     finally:
         del sys.modules["kernels"]
-        sys.modules.update({"kernels": hub_kernels} if hub_kernels else {})
-        log.disabled = False
-    if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):  # this one waits for its first use
+        sys.modules.update(imported)
+        log.disabled = was_disabled
+
+
+@cache
+def bitsandbytes() -> ModuleType:
+    """Import it without the kernels that it would fetch from the hub and run, on AVX-512 or MPS."""
+    with _hub_kernels_hidden():
+        import bitsandbytes
+    if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):  # MPS fetches at first use, not on import
         name, risk = "bitsandbytes' _kernel_load_failed", "it may fetch a kernel from the hub"
         try_private(name, lambda: mps._kernel_load_failed, instead=risk)
         vars(mps)["_kernel_load_failed"] = True
@@ -44,7 +55,7 @@ def bitsandbytes() -> ModuleType:
 def read_matrix(
     checkpoint: Checkpoint, name: str, rows: int, columns: int, fp8_block: tuple[int, int] | None
 ) -> Part:
-    """The matrix in the form in which it is stored, which the tensors beside it tell."""
+    """Read a matrix as it is stored: 4-bit, int8, fp8 or plain, as the tensors beside it show."""
     module = name.removesuffix("weight")
     if f"{name}.absmax" in checkpoint:
         return _read_4bit(checkpoint, name, rows, columns)
@@ -65,8 +76,8 @@ def read_matrix(
 
 def _read_4bit(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> BlockQuantized:
     functional = bitsandbytes().functional
-    keys = "absmax", "quant_map", "nested_absmax", "nested_quant_map"
-    keys += "quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"  # type: ignore[assignment]
+    keys = ["absmax", "quant_map", "nested_absmax", "nested_quant_map"]
+    keys += ["quant_state.bitsandbytes__nf4", "quant_state.bitsandbytes__fp4"]
     stored = {key: checkpoint.take_raw(f"{name}.{key}") for key in keys if f"{name}.{key}" in checkpoint}
     codes = checkpoint.take_raw(name).flatten().view(torch.uint8)
     try:
@@ -81,14 +92,14 @@ def _read_4bit(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> Bl
     absmax = state.absmax
     if state.nested:
         absmax = functional.dequantize_blockwise(absmax, state.state2) + state.offset
-    # Its blocks run on from row to row. Shorter ones with the same scales end where a row does.
+    # bitsandbytes' blocks can span rows. Split them into shorter ones, with the same scales, that do not.
     block = gcd(columns, state.blocksize)
     scales = absmax.float().repeat_interleave(state.blocksize // block)[: rows * columns // block]
     return _nibbles(state.quant_type, state.code, codes.view(rows, -1), scales.view(rows, -1))
 
 
 def to_nf4(part: Part, device: torch.device) -> Part:
-    """Unchanged if it has 4 bits already, or rows that are not whole blocks."""
+    """Quantise to NF4. A matrix that is 4-bit already, or whose rows are not whole blocks, is unchanged."""
     columns = part.shape[1]
     if columns % NF4_BLOCK or (isinstance(part, BlockQuantized) and part.table.shape[1] == 2):
         return part
@@ -109,5 +120,5 @@ def _nibbles(form: str, code: Tensor, codes: Tensor, scales: Tensor) -> BlockQua
 
 @cache
 def _pairs(*code: float) -> Tensor:
-    """bitsandbytes keeps the earlier of two values in a byte's high half."""
+    """The two values that each byte stands for. bitsandbytes keeps the first in the high four bits."""
     return torch.cartesian_prod(*[torch.tensor(code, dtype=torch.float32)] * 2)

@@ -1,6 +1,5 @@
-"""Reading tensors by name, with every one accounted for."""
+"""Reading a checkpoint's tensors by name, and refusing it if any is missing or left over."""
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from engine.checkpoint.source import shard_names
 from engine.errors import ModelError
 
-INDEX = "model.safetensors.index.json"
 _UNUSED = ("visual.", "mtp.")  # the vision tower, and the draft head for speculative decoding
-# Some versions of transformers save a fine-tuned wrapper with the second part three times.
+# Some versions of transformers save a fine-tuned wrapper with `language_model.` three times.
 _PREFIX = re.compile(r"^(model\.)?(language_model\.)*")
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 
@@ -28,16 +27,10 @@ def text_name(stored: str) -> str | None:
 
 
 def refuse_tensors(fault: str, stored: Iterable[str]) -> None:
-    """With any tensor left over or missing, it is not the model that would run."""
+    """Raise if any tensor is named: with one missing or left over, a different model would run."""
     if names := sorted(set(stored)):
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         raise ModelError(f"the {fault} tensors: {', '.join(names[:3])}{more}")
-
-
-def shards(folder: Path) -> list[Path]:
-    index = folder / INDEX
-    names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-    return [folder / name for name in sorted(set(names))]
 
 
 @dataclass(frozen=True)
@@ -50,25 +43,28 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Stored(Header):
-    read: Callable[[Any], Tensor]  # the part at an index, or for `...` the whole
+class StoredTensor(Header):
+    """A tensor that has not been read yet."""
+
+    read: Callable[[Any], Tensor]  # takes an index, or `...` for the whole tensor
 
 
 def itemsize_of(dtype: str) -> int:
-    """From a name such as BF16, F8_E4M3 or BOOL."""
+    """Bytes per element, from a safetensors dtype such as BF16, F8_E4M3 or BOOL."""
     bits = re.search(r"\d+", dtype)
     return max(int(bits[0]) // 8, 1) if bits else 1
 
 
-def stored_tensors(folder: Path) -> list[Stored]:
+def stored_tensors(folder: Path) -> list[StoredTensor]:
+    """Every tensor in the folder's shards. Only the headers are read."""
     found = []
     try:
-        for path in shards(folder):
-            # Not mapped: mapped pages would count as memory in use long after their conversion.
+        for path in (folder / shard for shard in shard_names(folder)):
+            # No mmap: its pages would count as memory in use long after the tensors were converted.
             file = safe_open(path, "pt", backend="pread")
             for name in file.keys():  # noqa: SIM118
                 view, read = file.get_slice(name), partial(_read, path, file, name)
-                found.append(Stored(name, view.get_shape(), itemsize_of(view.get_dtype()), read))
+                found.append(StoredTensor(name, view.get_shape(), itemsize_of(view.get_dtype()), read))
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise ModelError(f"cannot read the safetensors in {folder}: {error}") from error
     return found
@@ -77,14 +73,15 @@ def stored_tensors(folder: Path) -> list[Stored]:
 def _read(path: Path, file: Any, name: str, index: Any) -> Tensor:
     if index is ...:
         return file.get_tensor(name)
-    return safe_open(path, "pt").get_tensor(name)[index].clone()  # unmapped, a slice would cost the whole
+    # With mmap, because pread would read the whole tensor for each slice of it.
+    return safe_open(path, "pt").get_tensor(name)[index].clone()
 
 
 class Checkpoint:
-    """Tensors under the text model's own names, each read when it is taken. Stacked experts come singly."""
+    """Tensors by their `text_name`, each read when it is taken. Stacked experts are taken one by one."""
 
-    def __init__(self, tensors: Iterable[Stored]) -> None:
-        self._left: dict[str, tuple[Stored, Any]] = {}
+    def __init__(self, tensors: Iterable[StoredTensor]) -> None:
+        self._left: dict[str, tuple[StoredTensor, Any]] = {}
         for stored in tensors:
             for name, index in _pieces(stored).items():
                 if name in self._left:
@@ -93,38 +90,44 @@ class Checkpoint:
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
-        return cls(Stored(name, x.shape, x.itemsize, x.detach().__getitem__) for name, x in tensors.items())
+        """From a state dict."""
+        return cls(
+            StoredTensor(name, x.shape, x.itemsize, x.detach().__getitem__) for name, x in tensors.items()
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
     def copy(self, name: str, other: str) -> None:
+        """Make a tensor available under a second name."""
         self._left[other] = self._find(name)
 
     def take_raw(self, name: str) -> Tensor:
+        """Read a tensor, unchecked, and mark it as used."""
         stored, index = self._find(name)
         del self._left[name]
         return stored.read(index)
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """With no `dtype`, it must be a float of at least 16 bits."""
+        """`take_raw`, checking shape and dtype. With no `dtype`, any float of 16 bits or more will do."""
         stored, tensor = self._find(name)[0].name, self.take_raw(name)
         if tensor.shape != shape:
             raise ModelError(f"{stored} has shape {list(tensor.shape)}; the config implies {list(shape)}")
-        if tensor.dtype != dtype if dtype else not tensor.is_floating_point() or tensor.itemsize < 2:
+        if not (tensor.dtype == dtype if dtype else tensor.is_floating_point() and tensor.itemsize >= 2):
             raise ModelError(f"{stored} is stored as {tensor.dtype}, which is not implemented")
         return tensor
 
     def finish(self) -> None:
+        """Raise if any tensor was never taken."""
         refuse_tensors("checkpoint has unexpected", (stored.name for stored, _ in self._left.values()))
 
-    def _find(self, name: str) -> tuple[Stored, Any]:
+    def _find(self, name: str) -> tuple[StoredTensor, Any]:
         if name not in self._left:
             raise ModelError(f"the checkpoint lacks the tensor {name}")
         return self._left[name]
 
 
-def _pieces(stored: Stored) -> dict[str, Any]:
+def _pieces(stored: StoredTensor) -> dict[str, Any]:
     """The names by which a stored tensor is taken, each with its index."""
     if (name := text_name(stored.name)) is None:
         return {}

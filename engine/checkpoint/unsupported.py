@@ -1,6 +1,6 @@
-"""Checkpoints that would load and run, and whose label logits are not their answers.
+"""Refusing tuned checkpoints that would load and run, but whose answers are not their label logits.
 
-Each is known by its small files and the names of the others, so nothing large is downloaded first.
+Each is recognised by its small files and the names of the others, before anything large is downloaded.
 """
 
 import json
@@ -33,15 +33,16 @@ _BOTH_WAYS = re.compile("non.?causal|bidir|two.?way", re.IGNORECASE)
 def refuse_unreadable(
     repo: Repo, adapter_settings: dict[str, Any], *, has_prompt: bool, has_template: bool = False
 ) -> None:
-    """has_prompt: whether it comes with a prompt in transformers' convention.
+    """Raise if the checkpoint needs a head, an attention mask or a prompt that this engine lacks.
 
+    has_prompt: whether it comes with a prompt in transformers' convention.
     has_template: whether the user gave a prompt, which then takes the place of the checkpoint's.
     """
     config, readout = repo.read_json("config.json"), repo.read_json("decision_config.json")
     others = map(repo.read_json, ("decision.json", "readout.json", *_PROMPT_FILES))
     levels = [config, readout, adapter_settings, *others]
     signs = {
-        "needs its own head": _head(repo, config, readout, adapter_settings, has_prompt),
+        "needs its own head": _own_head_signs(repo, config, readout, adapter_settings, has_prompt),
         "needs bidirectional attention": (sign for level in levels for sign in bidirectional_signs(level)),
         "puts all questions in one prompt": filter(repo.has, _JOINT_FILES),
     }
@@ -57,7 +58,7 @@ def refuse_unreadable(
         )
 
 
-def _head(
+def _own_head_signs(
     repo: Repo, config: dict[str, Any], readout: dict[str, Any], adapter: dict[str, Any], has_prompt: bool
 ) -> Iterator[str]:
     yield from filter(repo.has, _HEAD_FILES)
@@ -81,7 +82,7 @@ def bidirectional_signs(settings: Mapping[str, Any], prefix: str = "") -> Iterat
     for key, value in settings.items():
         path = f"{prefix}{key}"
         if isinstance(value, Mapping):
-            if not str(key).endswith("_config") or key == "text_config":  # an image's tower is never causal
+            if not str(key).endswith("_config") or key == "text_config":  # a vision tower is never causal
                 yield from bidirectional_signs(value, f"{path}.")
         elif (
             (key == "is_causal" and value is False)

@@ -1,88 +1,68 @@
-"""Load options, checked and with `auto` resolved for this machine."""
+"""The load options that decide how a model runs, with `auto` resolved for this machine."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from engine.errors import ModelError
 from engine.hardware.devices import before_ampere, find_device
+from engine.options import checked_options
 from engine_kernels import cpu
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_QUANTIZED = ("nf4", "int8", "fp8")
-# Large enough for the matmuls to reach their full rate, and no larger: new work waits for a pass to end.
-# Experts need the second figure, as each sees only a few of the rows.
+# The default tokens in a pass, for a dense model and for a mixture of experts, where each expert sees only
+# a few of the rows. Just enough for the matmuls to reach their full rate: new work waits for a pass to end.
 _TOKEN_BUDGETS = {"cuda": (4096, 4096), "mps": (1024, 2048), "cpu": (1024, 2048)}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What start-up needs of the load options. `LoadOptions` describes the fields of the same name."""
+
     device: torch.device
     dtype: torch.dtype
-    tune: bool
+    auto_dtype: bool  # whether the dtype was left to the engine
     token_budget: int
-    moe_token_budget: int  # the same for a mixture of experts
-    cache_bytes: int | None  # None depends on the memory left after loading
-    quantize: str | None = None
-    generic: bool = False  # run transformers' own model, even where the tree pass could
-    device_map: str | Mapping[str, int | str] | None = None
-    trust_remote_code: bool = False
-    graphs: bool = True  # whether tuning on CUDA goes on from the kernels to graphs of them
-    auto_dtype: bool = False  # whether the dtype was left to the engine
+    moe_token_budget: int  # used instead for a mixture of experts
+    cache_bytes: int | None  # None: decided by the memory left after loading
+    quantize: str | None
+    generic: bool
+    device_map: str | Mapping[str, int | str] | None
+    trust_remote_code: bool
+    tune: bool
+    graphs: bool
 
     @classmethod
-    def resolve(
-        cls,
-        device: str,
-        dtype: str,
-        *,
-        tune: bool = True,
-        graphs: bool = True,
-        token_budget: int | None = None,
-        cache_bytes: int | None = None,
-        quantize: str | None = None,
-        generic: bool = False,
-        device_map: str | Mapping[str, int | str] | None = None,
-        trust_remote_code: bool = False,
-    ) -> Self:
-        place, auto_dtype = find_device(device), dtype == "auto"
-        if auto_dtype:
-            dtype = _fastest_dtype(place)
-        if dtype not in _DTYPES:
-            raise ModelError(f"dtype must be auto, {', '.join(_DTYPES)}; got {dtype!r}")
-        if quantize not in (None, *_QUANTIZED):
-            raise ModelError(f"quantize must be one of {', '.join(_QUANTIZED)}; got {quantize!r}")
-        if quantize and (lack := lacks(place, quantize)):
+    def resolve(cls, device: str, dtype: str, **others: Any) -> Self:
+        """From any options of `Engine.load`. Raises if this machine cannot honour them."""
+        options = checked_options({"dtype": dtype, **others})
+        found, quantize, budget = find_device(device), options["quantize"], options["token_budget"]
+        if quantize and (lack := lacks(found, quantize)):
             raise ModelError(lack)
-        if token_budget is not None:
-            require_count("token_budget", token_budget)
-        budgets = _TOKEN_BUDGETS[place.type] if token_budget is None else (token_budget, token_budget)
-        if cache_bytes is not None:
-            require_count("cache_bytes", cache_bytes, least=0)
-        generic = generic or device_map is not None
+        dense_budget, moe_budget = _TOKEN_BUDGETS[found.type]
         return cls(
-            place,
-            _DTYPES[dtype],
-            tune,
-            *budgets,
-            cache_bytes,
-            quantize,
-            generic,
-            device_map,
-            trust_remote_code,
-            graphs,
-            auto_dtype,
+            device=found,
+            dtype=getattr(torch, _fastest_dtype(found) if dtype == "auto" else dtype),
+            auto_dtype=dtype == "auto",
+            token_budget=budget or dense_budget,
+            moe_token_budget=budget or moe_budget,
+            cache_bytes=options["cache_bytes"],
+            quantize=quantize,
+            generic=options["generic"] or options["device_map"] is not None,
+            device_map=options["device_map"],
+            trust_remote_code=options["trust_remote_code"],
+            tune=options["tune"],
+            graphs=options["graphs"],
         )
 
     def for_generic_path(self) -> Self:
-        """`auto` is never fp16 there: transformers keeps the residual stream in it, and Gemma's overflows."""
+        """Replace an automatic fp16 by fp32: in transformers, Gemma's residual stream overflows fp16."""
         return replace(self, dtype=torch.float32) if self.auto_dtype and self.dtype == torch.float16 else self
 
 
 def lacks(device: torch.device, quantize: str) -> str | None:
-    """Why the device cannot run that form, or None if it can."""
+    """Why the device cannot run that quantisation, or None if it can."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
     has_int8 = capability >= (8, 0) or (device.type == "cpu" and torch.backends.mkldnn.is_available())
     if quantize == "int8" and not has_int8:
@@ -92,11 +72,6 @@ def lacks(device: torch.device, quantize: str) -> str | None:
     else:
         return None
     return f"{quantize} needs {need}; on {device}, use {'int8' if has_int8 else 'nf4 to save memory'}"
-
-
-def require_count(name: str, value: object, least: int = 1) -> None:
-    if type(value) is not int or value < least:
-        raise ModelError(f"{name} must be an integer of at least {least}; got {value!r}")
 
 
 def _fastest_dtype(device: torch.device) -> str:

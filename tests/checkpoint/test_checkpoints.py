@@ -14,7 +14,7 @@ from engine.checkpoint import memory as fit
 from engine.checkpoint.fingerprint import sampled_fingerprint
 from engine.checkpoint.loader import Loader
 from engine.checkpoint.source import ModelSource
-from engine.checkpoint.tensors import Checkpoint, Stored, stored_tensors
+from engine.checkpoint.tensors import Checkpoint, StoredTensor, stored_tensors
 from engine.generic import loader as generic_load
 from engine.loading.settings import Settings
 from engine.loading.startup import require_room, start
@@ -181,7 +181,7 @@ def shapes_of(name):
 
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(shape_config(name), dtype=torch.bfloat16)
-    return [Stored(key, x.shape, 2, x.detach().__getitem__) for key, x in model.named_parameters()]
+    return [StoredTensor(key, x.shape, 2, x.detach().__getitem__) for key, x in model.named_parameters()]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from engine.checkpoint.loader import Loader
-from engine.checkpoint.tensors import Checkpoint, Stored
+from engine.checkpoint.tensors import Checkpoint, StoredTensor
 from engine.model.config import read_config
 from engine_kernels import Kernels
 
@@ -141,7 +141,8 @@ def test_the_loader_takes_exactly_what_is_published(name, prefix, scales, tmp_pa
     )
     config = read_config(tmp_path)
     tensors = [
-        Stored(key, x.shape, x.itemsize, x.__getitem__) for key, x in listing(*MODELS[name], prefix, scales)
+        StoredTensor(key, x.shape, x.itemsize, x.__getitem__)
+        for key, x in listing(*MODELS[name], prefix, scales)
     ]
     weights = Loader(Checkpoint(tensors), config, torch.device("meta"), torch.bfloat16, Kernels()).load()
     assert weights.form == (scales and "fp8")

@@ -24,6 +24,7 @@ def run(program, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
+@pytest.mark.slow
 def test_a_forked_child_is_told_why_and_can_load_its_own(folder):
     done = run(
         """
@@ -55,6 +56,7 @@ def test_a_forked_child_is_told_why_and_can_load_its_own(folder):
     assert (child, parent) == ("True", "0 True")
 
 
+@pytest.mark.slow
 def test_ctrl_c_inside_torch_stops_the_load_with_status_130(folder):
     done = run(
         """
@@ -77,6 +79,7 @@ def test_ctrl_c_inside_torch_stops_the_load_with_status_130(folder):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_during_close_drops_the_work_and_waits_for_the_thread(folder):
     done = run(
         """

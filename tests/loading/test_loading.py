@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from engine import Engine, ModelError
 from engine.errors import UnimplementedError
 from engine.model.config import read_config
+from engine.options import ABOUT
 from tests.support.models import TOKEN_IDS, forked_prompts, tiny, unforked
 
 PROMPTS = forked_prompts(70, [1, 2, 65])
@@ -158,12 +159,27 @@ def test_files_that_are_not_a_model(tmp_path):
         {"token_budget": 0},
         {"cache_bytes": -1},
         {"max_queue": 0.5},
+        {"max_queue": None},
+        {"max_request_tokens": True},
     ],
     ids=str,
 )
 def test_an_invalid_setting_is_an_error(option, tmp_path):
     with pytest.raises(ModelError, match=next(iter(option))):
         Engine.load(write(tmp_path, "qwen3"), **option)
+
+
+def test_an_unknown_option_is_refused_and_help_lists_the_known_ones():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'quantise'"):
+        Engine.load("no/such/folder", quantise="nf4")
+    assert all(f" {name}=" in Engine.load.__doc__ for name in ABOUT)
+
+
+@pytest.mark.parametrize("index", [{}, {"weight_map": []}, {"weight_map": {}}], ids=str)
+def test_an_index_that_names_no_shards_is_refused(index, tmp_path):
+    (write(tmp_path, "qwen3") / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ModelError, match="has no weight_map"):
+        Engine.load(tmp_path)
 
 
 def test_yarn_extends_the_context(tmp_path):

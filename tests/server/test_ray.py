@@ -33,6 +33,8 @@ from tests.support.serving import (
     wait_until,
 )
 
+pytestmark = [pytest.mark.slow, pytest.mark.hub]
+
 ROOT = Path(__file__).parents[2]
 POLICY = " ".join(f"Rule {n}: report any leak in room {n}." for n in range(30))
 
@@ -92,6 +94,8 @@ def check_guards(client):
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
+    commands = [" ".join(process.cmdline()) for process in psutil.Process().children(recursive=True)]
+    assert not [command for command in commands if "dashboard/dashboard.py" in command]
     assert listening and all(ip_address(address).is_loopback for address in listening)
 
 

@@ -1,24 +1,28 @@
 """What Ray is told to do, with no cluster."""
 
 import asyncio
+import os
 import random
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
 from ray.exceptions import ActorDiedError, ActorUnavailableError
 from typer.testing import CliRunner
 
-from engine.batch.ray import _Answered, _lines
+from engine.batch.ray import _ChunkReply, _lines
 from engine.batch.replies import Line
 from engine.cli import app
-from engine.cluster import Share
+from engine.cluster import Share, joined, kept_local
 from engine.errors import BusyError, EngineError, SettingError, UnavailableError
 from engine.server.access import KEYS_VARIABLE
 from engine.server.ray import affinity
-from engine.server.ray.affinity import Affinity, trail_of
+from engine.server.ray.affinity import Affinity, prefix_of
 from engine.server.ray.app import Arguments, build
-from engine.server.ray.fleet import Fleet, Report
+from engine.server.ray.fleet import Fleet, ReplicaStatus
 
 POLICY = "Be kind. " * 500
 IDLE = dict.fromkeys("abcd", 0)
@@ -36,7 +40,7 @@ def test_conversations_under_one_policy_spread_out_and_stay_put(shape):
     for n in [*said, *rng.choices(list(said), k=400)]:
         said[n].append(f"I would like {rng.randbytes(12).hex()}")
         loads = {replica: rng.randrange(4) for replica in IDLE} if n in homes else IDLE
-        replica = router.place(trail_of("key", SHAPES[shape](said[n])), loads)
+        replica = router.place(prefix_of("key", SHAPES[shape](said[n])), loads)
         assert homes.setdefault(n, replica) == replica
     assert min(Counter(homes.values())[replica] for replica in IDLE) >= 9
 
@@ -44,24 +48,24 @@ def test_conversations_under_one_policy_spread_out_and_stay_put(shape):
 def test_a_burst_of_one_state_spills_over():
     router, loads = Affinity(), dict(IDLE)
     for _ in range(400):
-        loads[router.place(trail_of("", POLICY), loads)] += 1
+        loads[router.place(prefix_of("", POLICY), loads)] += 1
     assert max(loads.values()) <= 2 * min(loads.values()) + affinity.SLACK_REQUESTS
 
 
 def test_a_conversation_settles_elsewhere_when_its_replica_is_gone():
     router = Affinity()
-    assert router.place(trail_of("", ["Hi"]), {"a": 0, "b": 1}) == "a"
-    assert router.place(trail_of("", ["Hi", "No"]), {"b": 1}) == "b"
-    assert router.place(trail_of("", ["Hi", "No", "Oh"]), {"b": 1, "c": 0}) == "b"
+    assert router.place(prefix_of("", ["Hi"]), {"a": 0, "b": 1}) == "a"
+    assert router.place(prefix_of("", ["Hi", "No"]), {"b": 1}) == "b"
+    assert router.place(prefix_of("", ["Hi", "No", "Oh"]), {"b": 1, "c": 0}) == "b"
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_TRAILS", 3), ("MAX_KEPT_BYTES", 3 * 21)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_PREFIXES", 3), ("MAX_KEPT_BYTES", 3 * 21)])
 def test_the_oldest_conversation_is_forgotten(monkeypatch, limit, value):
     monkeypatch.setattr(affinity, limit, value)
-    router, trails = Affinity(), [trail_of("", letter * 20) for letter in "wxyz"]
-    for trail in trails:
-        router.place(trail, {"a": 0})
-    assert [router.place(trail, {"a": 1, "b": 0}) for trail in reversed(trails)] == ["a", "a", "a", "b"]
+    router, prefixes = Affinity(), [prefix_of("", letter * 20) for letter in "wxyz"]
+    for prefix in prefixes:
+        router.place(prefix, {"a": 0})
+    assert [router.place(prefix, {"a": 1, "b": 0}) for prefix in reversed(prefixes)] == ["a", "a", "a", "b"]
 
 
 def ask(*outcomes):
@@ -86,7 +90,7 @@ def test_a_request_is_retried_only_when_its_replica_dies():
 
 
 def test_dead_replicas_keep_their_totals_and_lose_their_gauges():
-    a, b = (Report(name, "tiny", {"passes": 2, "queued": 1, "cache_bytes": 5}) for name in "ab")
+    a, b = (ReplicaStatus(name, "tiny", {"passes": 2, "queued": 1, "cache_bytes": 5}) for name in "ab")
     rounds = [[a, b], [a, ActorDiedError()], []]
 
     async def results_async(**_):
@@ -102,12 +106,12 @@ def test_dead_replicas_keep_their_totals_and_lose_their_gauges():
 def test_a_worker_with_other_weights_or_a_fault_stops_the_lines():
     origin, line = {"model": "r1"}, Line(b"{}\n", False)
     for last, match, count in (
-        (_Answered({"model": "r2"}, [line]), "different model", 1),
-        (_Answered(origin, [line], UnavailableError("broken")), "broken", 2),
+        (_ChunkReply({"model": "r2"}, [line]), "different model", 1),
+        (_ChunkReply(origin, [line], UnavailableError("broken")), "broken", 2),
     ):
         written = []
         with pytest.raises(EngineError, match=match):
-            written.extend(_lines(iter([_Answered(origin, [line]), last]), origin))
+            written.extend(_lines(iter([_ChunkReply(origin, [line]), last]), origin))
         assert len(written) == count
 
 
@@ -152,3 +156,33 @@ def test_wrong_options_are_refused_before_ray_is_reached(monkeypatch, arguments,
     monkeypatch.delenv(KEYS_VARIABLE, raising=False)
     with pytest.raises(SettingError, match=match):
         CliRunner().invoke(app, arguments.split(), catch_exceptions=False)
+
+
+def test_the_guard_starts_no_dashboard_and_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(Node, "start_api_server", start := lambda *_, **__: pytest.fail("it started"))
+    before = dict(os.environ)
+    with pytest.raises(KeyError), kept_local():
+        Node.start_api_server(None, include_dashboard=False, raise_on_failure=False)
+        assert ray_constants.ENABLE_RAY_CLUSTER is False
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+        os.environ["SET_BY_RAY"] = "1"
+        raise KeyError
+    assert (Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER, dict(os.environ)) == (
+        start,
+        True,
+        before,
+    )
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Node, "start_api_server"), (ray_constants, "ENABLE_RAY_CLUSTER")]
+)
+def test_a_ray_that_cannot_be_kept_local_is_not_started(monkeypatch, owner, name):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("it started"))
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(SettingError, match=f"has no .*{name}.*supported version"), joined("local"):
+        pass
+    assert getattr(ray_constants, "ENABLE_RAY_CLUSTER", True)

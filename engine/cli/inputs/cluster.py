@@ -24,6 +24,7 @@ Replicas = Annotated[
 
 
 def check(address: str | None, replicas: int | None) -> None:
+    """Refuse --ray and --replicas where they cannot work."""
     if address is None and replicas is not None:
         raise SettingError("--replicas needs --ray")
     if address is not None and find_spec("ray") is None:
@@ -34,10 +35,10 @@ def check(address: str | None, replicas: int | None) -> None:
 def on_cluster(
     address: str, replicas: int | None, load: dict[str, Any]
 ) -> Iterator[tuple["Share", dict[str, Any]]]:
-    """Yields each replica's share, and `load`, the arguments of `Engine.load`, as a replica needs them."""
+    """Join the cluster. Yields each replica's share, and `Engine.load`'s arguments fitted to a replica."""
     from engine.cluster import Share, joined, node_resources
 
-    # Workers run in other folders.
+    # Workers have other working directories, so local paths are made absolute.
     paths = {name: load[name] for name in ("model", "adapter", "calibration", "template") if name in load}
     load = load | {name: str(Path(path).absolute()) for name, path in paths.items() if Path(path).exists()}
     load = pinned(load)
@@ -55,9 +56,9 @@ def on_cluster(
 
 def pinned(load: dict[str, Any]) -> dict[str, Any]:
     """`load`, with the commit that this machine would take. Other nodes may have cached other commits."""
-    from engine.checkpoint.hub_client import commit_of
+    from engine.checkpoint.hub_client import resolve
 
     if not Path(load["model"]).expanduser().exists():
         with suppress(Exception):  # the workers may have what this machine lacks, and otherwise say why not
-            return load | {"revision": commit_of(load["model"], load.get("revision"))}
+            return load | {"revision": resolve(load["model"], load.get("revision")).commit}
     return load

@@ -6,12 +6,12 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Option
 
 from engine.errors import SettingError
-from engine.options import DEFAULT_MODEL
+from engine.options import ABOUT, DEFAULT_MODEL, DEFAULTS
 
 if TYPE_CHECKING:
     from engine.deciders.decider import Decider
@@ -31,7 +31,7 @@ Model = Annotated[
     ),
 ]
 Url = Annotated[str | None, Option("--url", metavar="URL", help="A running server, in place of --model.")]
-Tune = Annotated[bool, Option(help="Build the fast path first: slower to start, quicker to answer.")]
+Tune = Annotated[bool, Option(help=ABOUT["tune"].help)]
 
 
 def spec_of(model: str | None, url: str | None) -> str | None:
@@ -45,49 +45,27 @@ def spec_of(model: str | None, url: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Loading:
-    """The options of `Engine.load`. A command takes them all through `with_loading`."""
+    """The load options that are flags of every command, each annotated with its metavar."""
 
-    revision: Annotated[
-        str | None, Option(metavar="REV", help="The model's commit, tag or branch on the hub.")
-    ] = None
-    device: Annotated[str, Option("--device", metavar="DEVICE", help="auto, cpu, cuda, cuda:N or mps.")] = (
-        "auto"
-    )
-    dtype: Annotated[str, Option("--dtype", metavar="DTYPE", help="auto, float32, bfloat16 or float16.")] = (
-        "auto"
-    )
-    quantize: Annotated[
-        str | None, Option(metavar="FORM", help="nf4 to save memory; int8 or fp8 for speed.")
-    ] = None
-    adapter: Annotated[str | None, Option(metavar="LORA", help="A PEFT LoRA to merge: hub id or folder.")] = (
-        None
-    )
-    calibration: Annotated[Path | None, Option(metavar="FILE", help="A file that calibrate wrote.")] = None
-    orders: Annotated[
-        int | None, Option(min=1, metavar="N", help="Option orders to average. Default: by question type.")
-    ] = None
-    template: Annotated[
-        Path | None, Option(metavar="PATH", help="A decision template, or a folder with decision.json.")
-    ] = None
-    generic: Annotated[bool, Option("--generic", help="Run transformers' own model, which is slower.")] = (
-        False
-    )
-    device_map: Annotated[
-        str | None, Option(metavar="MAP", help="Spread the model over devices, e.g. auto. Implies --generic.")
-    ] = None
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the Python code that comes with the model.")
-    ] = False
-    token_budget: Annotated[
-        int | None, Option(min=1, metavar="N", help="Most tokens in one pass; lower it to save memory.")
-    ] = None
+    revision: Annotated[str | None, "REV"] = DEFAULTS["revision"]
+    device: Annotated[str, "DEVICE"] = DEFAULTS["device"]
+    dtype: Annotated[str, "DTYPE"] = DEFAULTS["dtype"]
+    quantize: Annotated[str | None, "FORM"] = DEFAULTS["quantize"]
+    adapter: Annotated[str | None, "LORA"] = DEFAULTS["adapter"]
+    calibration: Annotated[Path | None, "FILE"] = DEFAULTS["calibration"]
+    orders: Annotated[int | None, "N"] = DEFAULTS["orders"]
+    template: Annotated[Path | None, "PATH"] = DEFAULTS["template"]
+    generic: Annotated[bool, None] = DEFAULTS["generic"]
+    device_map: Annotated[str | None, "MAP"] = DEFAULTS["device_map"]
+    trust_remote_code: Annotated[bool, None] = DEFAULTS["trust_remote_code"]
+    token_budget: Annotated[int | None, "N"] = DEFAULTS["token_budget"]
 
     def given(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
-        return {name: value for name, value in asdict(self).items() if value != getattr(Loading, name)}
+        """The options that differ from their defaults."""
+        return {name: value for name, value in asdict(self).items() if value != DEFAULTS[name]}
 
     def open(self, spec: str | None, **tuning: Any) -> "closing[Decider]":
-        """`tuning` holds further options of `Engine.load`, which only a local model heeds."""
+        """Open the decider. `tuning` holds further load options, which only a local model heeds."""
         from engine.deciders.decider import open_decider
 
         return closing(open_decider(spec, **self.given(), **tuning))
@@ -97,7 +75,7 @@ def with_loading(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer each field of `Loading` in place of the command's keyword `loading`."""
     fields = inspect.signature(Loading).parameters
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "loading"]
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *map(_as_flag, fields.values()))]
 
     @wraps(command)
     def expanded(**arguments: Any) -> None:
@@ -106,3 +84,9 @@ def with_loading(command: Callable[..., None]) -> Callable[..., None]:
     expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {p.name: p.annotation for p in parameters}
     return expanded
+
+
+def _as_flag(field: inspect.Parameter) -> inspect.Parameter:
+    (kind, metavar), about = get_args(field.annotation), ABOUT[field.name]
+    flag = Option(f"--{field.name.replace('_', '-')}", metavar=metavar, min=about.least, help=about.help)
+    return field.replace(annotation=Annotated[kind, flag])

@@ -1,4 +1,4 @@
-"""Which replica should take a request, judging by the text that each has seen."""
+"""Prefix-aware routing: which replica is likely to have a request's prefix in its cache."""
 
 import json
 from bisect import bisect_left, insort
@@ -8,18 +8,18 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-MAX_TRAIL_BYTES = 2**20
+MAX_PREFIX_BYTES = 2**20
 MAX_KEPT_BYTES = 64 * 2**20
-MAX_TRAILS = 16_384
-MARGIN_BYTES = 16  # strangers can open with a few of the same words
-SLACK_REQUESTS = 8
+MAX_PREFIXES = 16_384
+MARGIN_BYTES = 16  # unrelated conversations can open with a few of the same words
+SLACK_REQUESTS = 8  # a request leaves its replica at twice the least load, plus this many
 
 Replica = TypeVar("Replica", bound=Hashable)
 
 
-def trail_of(scope: str, state: object) -> bytes:
-    """Text that only grows at its end when the state does. Scopes share no cache, so they share no text."""
-    return (scope + json.dumps(state).rstrip('"]}'))[:MAX_TRAIL_BYTES].encode()
+def prefix_of(scope: str, state: object) -> bytes:
+    """The routing key, which only grows at its end as the state does. Scopes share no cache, nor keys."""
+    return (scope + json.dumps(state).rstrip('"]}'))[:MAX_PREFIX_BYTES].encode()
 
 
 class Affinity(Generic[Replica]):
@@ -30,46 +30,48 @@ class Affinity(Generic[Replica]):
     """
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[bytes, Replica] = OrderedDict()  # by trail, oldest first
+        self._homes: OrderedDict[bytes, Replica] = OrderedDict()  # by prefix, oldest first
         self._sorted: list[bytes] = []
         self._counts: Counter[Replica] = Counter()
         self._bytes = 0
 
-    def place(self, trail: bytes, loads: Mapping[Replica, int]) -> Replica:
-        """`loads` holds every live replica's requests in flight."""
+    def place(self, prefix: bytes, loads: Mapping[Replica, int]) -> Replica:
+        """Choose a replica, and remember it. `loads` holds every live replica's requests in flight."""
         replica = min(loads, key=lambda each: (loads[each], self._counts[each]))
-        if (earlier := self._continued(trail)) is not None:
+        if (earlier := self._continued(prefix)) is not None:
             home = self._homes[earlier]
             if home in loads and loads[home] < 2 * loads[replica] + SLACK_REQUESTS:
                 replica = home
-            if trail.startswith(earlier):
+            if prefix.startswith(earlier):
                 self._forget(earlier)
-        self.remember(trail, replica)
+        self.remember(prefix, replica)
         return replica
 
-    def remember(self, trail: bytes, replica: Replica) -> None:
-        if trail in self._homes:
-            self._forget(trail)
-        self._homes[trail] = replica
-        insort(self._sorted, trail)
+    def remember(self, prefix: bytes, replica: Replica) -> None:
+        """Record that this replica has seen the prefix, forgetting the oldest to stay in bounds."""
+        if prefix in self._homes:
+            self._forget(prefix)
+        self._homes[prefix] = replica
+        insort(self._sorted, prefix)
         self._counts[replica] += 1
-        self._bytes += len(trail)
-        while len(self._homes) > MAX_TRAILS or self._bytes > MAX_KEPT_BYTES:
+        self._bytes += len(prefix)
+        while len(self._homes) > MAX_PREFIXES or self._bytes > MAX_KEPT_BYTES:
             self._forget(next(iter(self._homes)))
 
-    def _continued(self, trail: bytes) -> bytes | None:
-        at = bisect_left(self._sorted, trail)  # the longest matches lie next to it
-        near = [(_shared_bytes(trail, other), other) for other in self._sorted[max(at - 2, 0) : at + 2]]
+    def _continued(self, prefix: bytes) -> bytes | None:
+        """The remembered prefix that this one continues, if any."""
+        at = bisect_left(self._sorted, prefix)  # the longest matches lie next to it
+        near = [(_shared_bytes(prefix, other), other) for other in self._sorted[max(at - 2, 0) : at + 2]]
         near.sort(key=lambda match: (-match[0], len(match[1])))
         if not near:
             return None
         (longest, best), second = near[0], near[1][0] if len(near) > 1 else 0
         return best if longest == len(best) or longest - second >= MARGIN_BYTES else None
 
-    def _forget(self, trail: bytes) -> None:
-        self._counts -= Counter([self._homes.pop(trail)])
-        del self._sorted[bisect_left(self._sorted, trail)]
-        self._bytes -= len(trail)
+    def _forget(self, prefix: bytes) -> None:
+        self._counts -= Counter([self._homes.pop(prefix)])
+        del self._sorted[bisect_left(self._sorted, prefix)]
+        self._bytes -= len(prefix)
 
 
 def _shared_bytes(a: bytes, b: bytes) -> int:

@@ -27,7 +27,7 @@ from engine.server.ray.fleet import REPORT_SECONDS, Fleet, Model, stay_on_loopba
 
 _FRONT, _MODELS = "forkscore", "forkscore-models"
 
-# Ray holds nothing back: an engine batches what it is given, and its own queue refuses the excess.
+# So high that Ray queues nothing: an engine batches what it is given, and its own queue refuses the excess.
 _ONGOING = 100_000
 _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 _ROUTER: dict[str, Any] = {"request_router_class": "engine.server.ray.router.ConversationRouter"}
@@ -41,6 +41,8 @@ _COMMON: dict[str, Any] = {
 
 @serve.ingress()
 class Front:
+    """The deployment that runs the HTTP app, and passes each request on to a replica."""
+
     async def __init__(  # type: ignore[misc]
         self, replicas: DeploymentHandle, access: Access, limits: Limits, receipts: Receipts | None
     ) -> None:
@@ -60,7 +62,7 @@ class Front:
 
 
 def models(load: dict[str, Any], share: Share) -> serve.Application:
-    """`load` holds the arguments of `Engine.load`."""
+    """The deployment of the model's replicas. `load` holds the arguments of `Engine.load`."""
     return serve.deployment(
         Model,
         num_replicas=share.replicas,
@@ -73,7 +75,7 @@ def models(load: dict[str, Any], share: Share) -> serve.Application:
 def front(
     access: Access, limits: Limits, receipts: Receipts | None, replicas: serve.Application | DeploymentHandle
 ) -> serve.Application:
-    """Only one, since it remembers where conversations are; on the head, to outlive any worker."""
+    """Deploy one front, as it remembers where conversations are, on the head, to outlive any worker."""
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
     return serve.deployment(Front, ray_actor_options=on_head, **_COMMON).bind(
         replicas, access, limits, receipts
@@ -86,7 +88,7 @@ def running(
 ) -> Iterator[None]:
     """Serve from the head node of the cluster that this process has joined.
 
-    The front is an application apart, so that it can finish its requests while the replicas still run.
+    The front is a separate application, so that it can finish its requests while the replicas still run.
     """
     if serve.status().proxies:  # it would keep its own address, which may be open to anyone
         raise SettingError("Serve already runs on this cluster: stop it, or add to it with `serve deploy`")

@@ -26,23 +26,25 @@ _GAUGES = ("queued", "cache_bytes")
 
 
 @dataclass(frozen=True)
-class Fit:
+class CalibrationId:
     """All that the front needs of a calibration."""
 
     digest: str
 
 
 @dataclass(frozen=True)
-class Report:
+class ReplicaStatus:
+    """What a replica reports to the front, for /health, /metrics and /v1/models."""
+
     replica: str
     model: str
     stats: dict[str, int]
     setup: Setup | None = None
-    calibration: Fit | None = None
+    calibration: CalibrationId | None = None
 
 
 def stay_on_loopback() -> None:
-    """After its constructor, a Serve replica opens a port on every interface, even on a loopback node."""
+    """On a loopback node, bind this replica's gRPC port to loopback. Serve would use every interface."""
     if ip_address(host := get_node_ip_address()).is_loopback:
         add_port = ray_replica.add_port_to_grpc_server
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
@@ -50,24 +52,27 @@ def stay_on_loopback() -> None:
 
 
 class Model:
+    """A Serve replica that holds one copy of the model."""
+
     def __init__(self, load: dict[str, Any]) -> None:
         stay_on_loopback()
         self._engine = Engine.load(**load)
         self._engine.prompter  # noqa: B018  a model with no tokenizer must fail now, not on every request
 
     async def answer(self, path: str, request: BaseModel, scope: str) -> BaseModel | EngineError:
-        """An error is returned, because Ray would log its message, which can quote the request."""
+        """Answer on a route. An error is returned, since Ray would log a raised one, quoting the request."""
         try:
             return await MODEL_ROUTES[path].answer(self._engine, request, scope=scope)
         except EngineError as error:
             return error
 
-    async def report(self) -> Report:
+    async def report(self) -> ReplicaStatus:
+        """This replica's status. Raises if it is unhealthy."""
         await self.check_health()
         replica = serve.get_replica_context().replica_id.unique_id
         engine = self._engine
-        fit = Fit(engine.calibration.digest) if engine.calibration else None
-        return Report(replica, engine.name, engine.stats(), engine.setup, fit)
+        fit = CalibrationId(engine.calibration.digest) if engine.calibration else None
+        return ReplicaStatus(replica, engine.name, engine.stats(), engine.setup, fit)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
@@ -76,36 +81,39 @@ class Model:
 
 
 class Fleet:
-    """Stands where `create_app` expects an engine."""
+    """All the replicas, with the attributes that `create_app` expects of an engine."""
 
     def __init__(self, replicas: DeploymentHandle) -> None:
         self.name = ""
         self.setup: Setup | None = None
-        self.calibration: Fit | None = None
+        self.calibration: CalibrationId | None = None
         self.unavailable: str | None = "no replica has started"
         self._replicas = replicas
-        self._stats: dict[str, dict[str, int]] = {}  # the dead keep their totals, so that no counter falls
+        self._stats: dict[str, dict[str, int]] = {}  # dead replicas stay in it, so that no counter falls
 
     def routes(self) -> dict[str, ModelRoute]:
+        """The model's routes, each answered by a replica."""
         return {
             path: replace(route, answer=partial(Fleet._ask, path=path))
             for path, route in MODEL_ROUTES.items()
         }
 
     def stats(self) -> dict[str, int]:
+        """`Engine.stats`, summed over the replicas."""
         totals = Counter[str]()
         for stats in self._stats.values():
             totals.update(stats)
         return totals
 
     async def refresh(self) -> None:
+        """Ask every replica for its status."""
         try:
             results = await self._replicas.broadcast("report").results_async(
                 timeout_s=_SILENT_SECONDS, return_exceptions=True
             )
         except Exception:  # Ray raises several kinds when it knows of no replica
             results = []
-        reports = [result for result in results if isinstance(result, Report)]
+        reports = [result for result in results if isinstance(result, ReplicaStatus)]
         self._stats = {replica: stats | dict.fromkeys(_GAUGES, 0) for replica, stats in self._stats.items()}
         for report in reports:
             self.name, self._stats[report.replica] = report.model, report.stats
@@ -113,6 +121,7 @@ class Fleet:
         self.unavailable = None if reports else "no replica answers"
 
     async def watch(self) -> None:
+        """Refresh for ever."""
         while True:
             await asyncio.sleep(REPORT_SECONDS)
             await self.refresh()

@@ -4,7 +4,7 @@ from collections import Counter
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from engine.server.ray.affinity import Affinity, trail_of
+from engine.server.ray.affinity import Affinity, prefix_of
 from engine.server.routes import MODEL_ROUTES
 
 # Ray moves on from a replica that is slow to answer a probe. It allows twice as long for each new try.
@@ -29,7 +29,7 @@ class ConversationRouter(RequestRouter):
         self._in_flight.pop(key, None)
         counts = Counter(self._in_flight.values())
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
-        chosen = self._affinity.place(_trail(pending_request), {each: counts[each] for each in replicas})
+        chosen = self._affinity.place(_prefix(pending_request), {each: counts[each] for each in replicas})
         self._in_flight[key] = chosen
         pending_request.future.add_done_callback(
             lambda routed: routed.cancelled() and self._in_flight.pop(key, None)
@@ -42,12 +42,12 @@ class ConversationRouter(RequestRouter):
         key = pending_request.metadata.internal_request_id
         if self._in_flight.get(key, replica_id) != replica_id:
             self._in_flight[key] = replica_id
-            self._affinity.remember(_trail(pending_request), replica_id)
+            self._affinity.remember(_prefix(pending_request), replica_id)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._in_flight.pop(internal_request_id, None)
 
 
-def _trail(pending: PendingRequest) -> bytes:
+def _prefix(pending: PendingRequest) -> bytes:
     path, request, scope = pending.args
-    return trail_of(scope, MODEL_ROUTES[path].prefix(request))
+    return prefix_of(scope, MODEL_ROUTES[path].prefix(request))
