@@ -1,6 +1,5 @@
 """forkscore calibrate: fit a calibration and thresholds to labelled cases."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from engine.cli.inputs import casefile, options
+from engine.cli.render.text import print_json
 from engine.errors import SettingError
 
 log = logging.getLogger(__name__)
@@ -17,10 +17,8 @@ log = logging.getLogger(__name__)
 def calibrate(
     file: casefile.Cases,
     out: Annotated[Path, Option(metavar="FILE", help="The calibration to write.")] = Path("calibration.json"),
-    questions: casefile.Questions = None,
-    state_column: casefile.StateColumn = None,
-    id_column: casefile.IdColumn = None,
-    encoding: casefile.Encoding = None,
+    *,
+    reading: casefile.FileOptions,
     max_error: Annotated[
         float, Option(metavar="SHARE", help="The most errors among the answers that a threshold accepts.")
     ] = 0.05,
@@ -39,7 +37,6 @@ def calibrate(
     tune: options.Tune = True,
     model: options.Model = None,
     url: options.Url = None,
-    *,
     loading: options.Loading,
 ) -> None:
     """Fit probabilities and thresholds to labelled cases. Receipts need no model."""
@@ -50,10 +47,11 @@ def calibrate(
     from engine.readout.calibration import Calibration
 
     spec = options.spec_of(model, url)
-    Bound(max_error, confidence)
-    every = casefile.read(file, questions, state_column, id_column, encoding)
-    inputs = [file, questions, loading.calibration]
-    needed = {case.logged.calibration for case in every if case.logged}  # also by cases not yet labelled
+    Bound(max_error, confidence)  # checks both, before the long run
+    every = reading.read_cases(file)
+    inputs = [file, reading.questions, loading.calibration]
+    # Receipts need the calibration that they were logged under, even those not yet labelled.
+    needed = {case.logged.calibration for case in every if case.logged}
     Calibration.check_save(out, inputs=inputs, needed=needed)
     if not (cases := [case for case in every if case.gold]):
         raise SettingError(
@@ -80,6 +78,6 @@ def calibrate(
     fitted.calibration.save(out, inputs=inputs, needed=needed)
     report = report_of(fitted, answers[0].model, str(out), across_wordings=across_wordings)
     if as_json:
-        print(json.dumps(report, indent=2))
+        print_json(report)
     else:
         print_report(report)

@@ -13,6 +13,7 @@ from engine.cli.batch import batch
 from engine.cli.calibrate import calibrate
 from engine.cli.doctor import doctor
 from engine.cli.evaluate import evaluate
+from engine.cli.inputs.groups import expand_groups
 from engine.cli.label import label
 from engine.cli.mcp import mcp
 from engine.cli.render.text import printable
@@ -29,9 +30,8 @@ class _Command(TyperCommand):
         for option, times in Counter(given).items():
             plain_switch = getattr(option, "is_flag", False) and not option.secondary_opts
             if times > 1 and not (option.multiple or plain_switch):
-                ctx.fail(
-                    f"{' / '.join(option.opts + option.secondary_opts)} is given {times} times. Give it once."
-                )
+                flags = " / ".join(option.opts + option.secondary_opts)
+                ctx.fail(f"{flags} is given {times} times. Give it once.")
         return super().parse_args(ctx, args)
 
 
@@ -65,7 +65,7 @@ def _options(
 
 
 for command in (ask, serve, batch, evaluate, calibrate, replay, label, mcp, doctor):
-    app.command("eval" if command is evaluate else None, cls=_Command)(command)
+    app.command("eval" if command is evaluate else None, cls=_Command)(expand_groups(command))
 
 
 @app.command(
@@ -87,6 +87,7 @@ class _LogFormat(logging.Formatter):
 
 
 def run() -> None:
+    """Set up logging, run the command that `sys.argv` names, and print an expected error as one message."""
     handler = logging.StreamHandler()
     handler.setFormatter(_LogFormat())
     logging.basicConfig(handlers=[handler])

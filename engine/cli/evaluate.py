@@ -16,10 +16,8 @@ if TYPE_CHECKING:
 @options.with_loading
 def evaluate(
     file: casefile.Cases,
-    questions: casefile.Questions = None,
-    state_column: casefile.StateColumn = None,
-    id_column: casefile.IdColumn = None,
-    encoding: casefile.Encoding = None,
+    *,
+    reading: casefile.FileOptions,
     as_json: casefile.Json = False,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a page with plots and the worst mistakes.")
@@ -35,7 +33,6 @@ def evaluate(
     tune: options.Tune = True,
     model: options.Model = None,
     url: options.Url = None,
-    *,
     loading: options.Loading,
 ) -> None:
     """Measure accuracy, calibration and latency on labelled cases."""
@@ -48,9 +45,9 @@ def evaluate(
     if not 0 <= max_error < 1:
         raise SettingError("--max-error is a share from 0 to under 1, such as 0.05")
     if html is not None:
-        check_destination(html, [file, questions, loading.calibration, loading.template])
+        check_destination(html, [file, reading.questions, loading.calibration, loading.template])
     notes: list[str] = []
-    cases = casefile.read(file, questions, state_column, id_column, encoding)
+    cases = reading.read_cases(file)
     cases = _keep([case for case in cases if case.gold], cases, "no label", notes)
     if not cases:
         raise SettingError(
@@ -113,6 +110,7 @@ def _asked(
 
 
 def _keep(kept: "list[Case]", cases: "list[Case]", lack: str, notes: list[str]) -> "list[Case]":
+    """Return `kept`, and add a note if it leaves out some of `cases`. `lack` says what those lack."""
     if len(kept) < len(cases):
         notes.append(f"Left out: {len(cases) - len(kept):,} of {len(cases):,} cases, with {lack}.")
     return kept

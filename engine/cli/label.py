@@ -3,16 +3,12 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from engine.cli.inputs import casefile
-from engine.cli.render.text import printable
 from engine.errors import SettingError
-
-if TYPE_CHECKING:
-    from engine.receipts.labels import Tally
 
 
 def label(
@@ -62,31 +58,6 @@ def label(
     if as_json:
         print(json.dumps([{"gate": gate, **vars(counts)} for gate, counts in tallies.items()]))
     else:
-        _print_table(tallies)
+        from engine.cli.render.label import print_tallies
 
-
-def _print_table(tallies: "dict[str | None, Tally]") -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    headings = ("decisions", "acted", "abstained", "errors", "labelled")
-    numbers = (Column(heading, justify="right", no_wrap=True) for heading in headings)
-    table = Table(
-        Column("gate", overflow="fold"),
-        *numbers,
-        Column("actions", overflow="fold"),
-        box=None,
-        pad_edge=False,
-    )
-    for gate, counts in tallies.items():
-        branches = (counts.acted, counts.abstained, counts.errors)
-        actions = ", ".join(f"{action} {count:,}" for action, count in counts.actions.most_common())
-        table.add_row(
-            Text("(none)" if gate is None else printable(gate)),
-            f"{counts.decisions:,}",
-            *(f"{count:,} ({count / counts.decisions:.0%})" if count else "0" for count in branches),
-            f"{counts.labelled:,}",
-            Text(printable(actions)),
-        )
-    Console().print(table)
+        print_tallies(tallies)

@@ -1,20 +1,18 @@
 """forkscore replay: compare candidates on logged decisions, and recommend the cheapest."""
 
-import json
 import math
-import sys
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Option
 
 from engine.cli.inputs import casefile, options
+from engine.cli.render.text import print_json
 from engine.errors import EngineError, SettingError
 
 if TYPE_CHECKING:
     from engine.evaluation.replay.agreement import Candidate, Reference
-    from engine.evaluation.replay.escalation import Task
+    from engine.evaluation.replay.escalation import TaskModel
 
 DEFAULT_AGREEMENT = 0.95
 
@@ -45,10 +43,8 @@ def replay(
         ),
     ] = None,
     url: options.Url = None,
-    questions: casefile.Questions = None,
-    state_column: casefile.StateColumn = None,
-    id_column: casefile.IdColumn = None,
-    encoding: casefile.Encoding = None,
+    *,
+    reading: casefile.FileOptions,
     gold: Annotated[bool, Option("--gold", help="Compare with the labels, not the logged answers.")] = False,
     price: Annotated[
         list[float] | None, _amount("COST", "Per decision, once for each --model. Default: measured seconds.")
@@ -69,7 +65,6 @@ def replay(
     ] = None,
     as_json: casefile.Json = False,
     tune: options.Tune = True,
-    *,
     loading: options.Loading,
 ) -> None:
     """Run logged decisions through candidates, and recommend the cheapest that agrees enough."""
@@ -86,40 +81,33 @@ def replay(
         agreement = max(agreement or 0, task.agreement_for(success))
     elif agreement is None:
         agreement = DEFAULT_AGREEMENT
-    cases = casefile.read(file, questions, state_column, id_column, encoding)
+    cases = reading.read_cases(file)
     reference = Reference.of(cases, gold=gold)
     if reference_price is None and not price:
         reference_price = reference.seconds
 
     candidates, prices, failures = [], [], []
     for at, spec in enumerate(specs):
+        # Load options are for the local candidates, if there are any.
         own = loading if local[at] or not any(local) else options.Loading()
         try:
             candidates.append(_replayed(own, spec, reference, tune))
             prices.append(price[at] if price else candidates[-1].seconds)
-        except EngineError as error:  # the others' answers may have taken hours
+        except EngineError as error:  # go on: the other candidates' answers may have taken hours
             failures.append(f"{resolve_spec(spec)} is left out: {error}")
     if candidates:
         unit = "given" if price else "seconds"
         report = report_of(reference, candidates, prices, reference_price, unit, agreement, task)
         if as_json:
-            _print_json(report | {"failures": failures})
+            print_json(report | {"failures": failures})
         else:
             print_report(report)
     if failures:
         raise EngineError("\n".join(failures))
 
 
-def _print_json(report: dict[str, object]) -> None:
-    """In pieces, because a curve can have a point for every decision."""
-    pieces = json.JSONEncoder(indent=2).iterencode(report)
-    while text := "".join(islice(pieces, 10_000)):
-        sys.stdout.write(text)
-    print()
-
-
 def _replayed(loading: options.Loading, spec: str | None, reference: "Reference", tune: bool) -> "Candidate":
-    """Nothing refers to the decider afterwards, so one is in memory at a time."""
+    """A function of its own, so that each decider is freed before the next is loaded."""
     from engine.evaluation.replay.agreement import replay
 
     with loading.open(spec, tune=tune) as decider:
@@ -128,8 +116,8 @@ def _replayed(loading: options.Loading, spec: str | None, reference: "Reference"
 
 def _task(
     success: float | None, decisions: float | None, penalty: float | None, runs: list[str], *, wanted: bool
-) -> "Task | None":
-    from engine.evaluation.replay.escalation import Task, fit_penalty
+) -> "TaskModel | None":
+    from engine.evaluation.replay.escalation import TaskModel, fit_penalty
 
     if not (wanted or runs) and success is decisions is penalty is None:
         return None
@@ -138,11 +126,11 @@ def _task(
             "task success needs --reference-success, --decisions above 0, and either --penalty or --observed"
         )
     if penalty is None:
-        penalty = fit_penalty(success, decisions, map(_run, runs))
-    return Task(success, decisions, penalty)
+        penalty = fit_penalty(success, decisions, map(_observed_run, runs))
+    return TaskModel(success, decisions, penalty)
 
 
-def _run(text: str) -> tuple[float, float]:
+def _observed_run(text: str) -> tuple[float, float]:
     try:
         agreement, success = map(float, text.split(":"))
     except ValueError:

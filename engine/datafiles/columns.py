@@ -1,4 +1,4 @@
-"""Which columns of a table hold the state, the id and the labels. Where that is in doubt, it is refused."""
+"""Which columns of a table hold the state, the id and the labels. An ambiguous table is refused."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from engine.datafiles.labels import is_label
-from engine.datafiles.table import Expected, cell_text, column_key, listed, take_column
+from engine.datafiles.table import HeaderHints, cell_text, column_key, listed, take_column
 from engine.errors import SettingError
 from engine.schema import Question
 
@@ -34,7 +34,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions in a row. Other columns never reach the model: they could give away the answer."""
+    """The position of each column in use. Others never reach the model: they could give away the answer."""
 
     header: list[str]
     state: int | dict[str, int]
@@ -50,6 +50,7 @@ class Columns:
         return [at for at, name in enumerate(self.header) if name and at not in used]
 
     def describe(self, questions: Questions, *, labelled: bool) -> str:
+        """A sentence for the user that says what each column is used for."""
         parts = {
             "state from": [self.header[at] for at in self.state_positions],
             "id from": [] if self.id is None else [self.header[self.id]],
@@ -60,18 +61,20 @@ class Columns:
         return "; ".join(f"{role} {listed(names)}" for role, names in parts.items() if names)
 
 
-def expected_header(questions: Questions, reading: Reading) -> Expected:
+def header_hints(questions: Questions, reading: Reading) -> HeaderHints:
+    """A header is recognised by the state's column, the id's and those named after questions."""
     others = {column_key(name) for name in (reading.id_column or "id", *questions)}
 
     def weight(cell: str) -> int:
         return 2 if column_key(cell) == "state" or _is_field(cell) else int(column_key(cell) in others)
 
-    return Expected(reading.state_columns, weight, f"{_ADVICE}, and add a header if there is none")
+    return HeaderHints(reading.state_columns, weight, f"{_ADVICE}, and add a header if there is none")
 
 
 def choose_columns(
     header: list[str], sample: Sample, questions: Questions, reading: Reading, *, labelled: bool
 ) -> Columns:
+    """Give each column its role, by the user's options, then by its name, then by what `sample` holds."""
     free = {at: name for at, name in enumerate(header) if name}
 
     def require(option: str, name: str) -> int:
@@ -81,7 +84,7 @@ def choose_columns(
 
     named = [require("--state-column", name) for name in reading.state_columns]
     identity = None
-    if reading.id_column is not None:  # it may be a part of the state too
+    if reading.id_column is not None:  # the id may be one of the state's columns
         identity = take_column({at: header[at] for at in named}, reading.id_column)
         identity = require("--id-column", reading.id_column) if identity is None else identity
     plain = None if named else take_column(free, "state")
@@ -98,20 +101,26 @@ def choose_columns(
             raise SettingError(f"there is a 'state' column, and also 'state.NAME' columns. {_ADVICE}")
         state = _fields(fields)
     else:
-        # A caller that reads the labels names each bad one. To any other, one stray text is the only sign.
+        # A column named after a question may hold the state instead of labels. One cell that is no label
+        # raises that doubt, unless bad labels will be reported anyway or there is a 'state' column.
         least = 0.5 if labelled or plain is not None else 1
         texts = [at for name, at in labels.items() if _label_share(questions[name], sample, at) < least]
         if plain is not None:  # a column of answers, under whatever name, is not the state
             free = {at: name for at, name in free.items() if not _holds_labels(questions, sample, at)}
         state = _only_state(header, sample, plain, list(free), texts)
-    return Columns(header, state, identity, labels)
+    columns = Columns(header, state, identity, labels)
+    if labelled:
+        _refuse_misspelt_labels(columns, sample, questions)
+    return columns
 
 
-def refuse_misspelt_labels(columns: Columns, sample: Sample, questions: Questions) -> None:
-    """An unused column that holds a question's labels, under nearly its name."""
+def _refuse_misspelt_labels(columns: Columns, sample: Sample, questions: Questions) -> None:
+    """Raise if an unused column holds a question's labels, under nearly the question's name."""
     unused = {column_key(columns.header[at]): at for at in columns.unused(labelled=True)}
     for name, question in questions.items():
-        for key in [] if name in columns.labels else get_close_matches(column_key(name), unused, cutoff=0.75):
+        if name in columns.labels:
+            continue
+        for key in get_close_matches(column_key(name), unused, cutoff=0.75):
             if _filled(sample, at := unused[key]) and _label_share(question, sample, at) == 1:
                 raise SettingError(
                     f"the column {columns.header[at]!r} seems to hold the labels of the question {name!r}. "
@@ -122,7 +131,10 @@ def refuse_misspelt_labels(columns: Columns, sample: Sample, questions: Question
 def _only_state(
     header: list[str], sample: Sample, plain: int | None, free: list[int], texts: list[int]
 ) -> int:
-    """`plain` is the column named 'state'. `texts` are named after a question, but do not hold its labels."""
+    """The one column that can hold the state. Raises SettingError if there are several, or none.
+
+    `plain` is the column named 'state'. `texts` are named after a question, but do not hold its labels.
+    """
     if plain is None:
         # A column with no letters in it may be a ticket number, beside a text that was not exported.
         if len(free) == 1 and not texts and (_has_letters(sample, free[0]) or not _filled(sample, free[0])):
@@ -135,11 +147,8 @@ def _only_state(
             return plain
         candidates = sorted([plain, *rivals])
     names = listed([header[at] for at in candidates])
-    note = (
-        f" ({listed([header[at] for at in texts])} has a question's name, but not its labels)"
-        if texts
-        else ""
-    )
+    misnamed = listed([header[at] for at in texts])
+    note = f" ({misnamed} has a question's name, but not its labels)" if texts else ""
     raise SettingError(f"cannot tell which column of {names} holds the state{note}. {_ADVICE}")
 
 

@@ -1,4 +1,4 @@
-"""From a label, as a file spells it, to the index of the right option. One that could mean two is refused."""
+"""From a label, as a file spells it, to the index of its option. An ambiguous label is refused."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _EXPLICIT_LEVEL = re.compile(r"(index|level): ?([+-]?\d{1,9})", re.ASCII)
 
 
 def json_label(question: Question, value: object) -> int:
-    """An option's name, a boolean, or an index from 0."""
+    """The index for a JSON value: an option's name, a boolean, or an index from 0."""
     keys = option_keys(question)
     sides = [_SIDES.get(key.casefold()) for key in keys]
     index = None
@@ -39,7 +39,7 @@ def json_label(question: Question, value: object) -> int:
 
 
 def cell_label(question: Question, cell: str) -> int:
-    """An option's name; for a noul also 1 (yes) or 0 (no); for a score also the level's index, from 0."""
+    """The index for a cell: an option's name, a noul's 1 (yes) or 0 (no), or a score's index from 0."""
     index = _named(question, cell)
     if index is None and (found := _WHOLE_NUMBER.fullmatch(cell)):
         number = int(found[1])
@@ -63,7 +63,7 @@ def is_label(question: Question, cell: str) -> bool:
 
 
 def _level(question: Score, number: float) -> int | None:
-    """A bare number, which may be an index or a level's own number."""
+    """The index for a bare number, which may be an index or a level's own number."""
     numbers = own_numbers(question.criteria) or []
     index = int(number) if number in range(len(question.criteria)) else None
     own = _with_number(question, number)

@@ -1,4 +1,4 @@
-"""Scores whose levels have numbers of their own, such as "1" to "5". The hook imports this."""
+"""Score levels with numbers of their own, such as "1" to "5". The hook imports this, so it stays light."""
 
 import re
 from collections.abc import Sequence

@@ -39,31 +39,31 @@ def write_output(
     inputs: Inputs = (),
     private: bool = False,
 ) -> None:
-    """A reader finds the old file or the new one, never a part. A link is followed, and stays a link.
+    """Write atomically: readers see the old file or the whole new one. A symlink's target is replaced.
 
     content: a string is written as UTF-8.
-    replaces: asked about an existing file that is not empty. It may raise a SettingError of its own.
-    inputs: the files that the command reads, which are refused under any name.
-    private: a new file is for its owner only. A replaced file keeps its mode.
+    replaces: whether an existing, non-empty file may be replaced. It may raise its own SettingError.
+    inputs: the files that the command reads, which are never overwritten, even through a link.
+    private: make a new file readable by its owner only. A replaced file keeps its mode.
     """
     inputs = list(inputs)
     check_output(path, replaces=replaces, inputs=inputs)
     if isinstance(content, str):
         content = content.encode(errors="backslashreplace")
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".forkscore-{os.urandom(8).hex()}.tmp")
+    temporary = target.with_name(f".forkscore-{os.urandom(8).hex()}.tmp")
     old_mode = stat.S_IMODE(target.stat().st_mode) if target.exists() else None
     mode = 0o600 if private or old_mode is not None else 0o666
     try:
-        with open(draft, "xb", opener=partial(os.open, mode=mode)) as file:
+        with open(temporary, "xb", opener=partial(os.open, mode=mode)) as file:
             file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         if old_mode is not None:
-            draft.chmod(old_mode)
-        check_output(path, replaces=replaces, inputs=inputs)  # the content may have taken long to make
-        draft.replace(target)
+            temporary.chmod(old_mode)
+        check_output(path, replaces=replaces, inputs=inputs)  # again: generating the content may be slow
+        temporary.replace(target)
     except OSError as error:
         raise SettingError(f"cannot write to {path}: {error.strerror}") from error
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from typing import Any
 from pyarrow import ArrowException
 from pyarrow.parquet import ParquetFile
 
-from engine.datafiles.table import Record, Table
+from engine.datafiles.table import RawRow, TableFile
 from engine.datafiles.text import refuse_binary
 from engine.errors import SettingError
 
@@ -26,30 +26,31 @@ class _Cells(Sequence[Any]):
         return len(self._columns)
 
     def __getitem__(self, at: Any) -> Any:
-        with _naming(self._path):
+        with _as_setting_error(self._path):
             return self._columns[at][self._row].as_py()
 
 
-def read_parquet(path: Path) -> Table:
+def read_parquet(path: Path) -> TableFile:
+    """Read the column names now, and the rows in small batches as they are asked for."""
     with path.open("rb") as raw:
         if not (start := raw.read(8)).startswith(b"PAR1"):
             refuse_binary(path, start)
-    with _naming(path), ParquetFile(path) as file:
-        return Table(str(path), [name.strip() for name in file.schema_arrow.names], _records(path))
+    with _as_setting_error(path), ParquetFile(path) as file:
+        return TableFile(str(path), [name.strip() for name in file.schema_arrow.names], _raw_rows(path))
 
 
-def _records(path: Path) -> Iterator[Record[_Cells]]:
+def _raw_rows(path: Path) -> Iterator[RawRow[_Cells]]:
     number = 0
-    with _naming(path), ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+    with _as_setting_error(path), ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
         for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
             columns = batch.columns
             for row in range(batch.num_rows):
                 number += 1
-                yield Record(number, _Cells(path, columns, row))
+                yield RawRow(number, _Cells(path, columns, row))
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _as_setting_error(path: Path) -> Iterator[None]:
     try:
         yield
     except (ArrowException, ValueError, OverflowError) as error:

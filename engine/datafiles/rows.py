@@ -2,33 +2,30 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from engine.datafiles.columns import (
-    Columns,
-    Questions,
-    Reading,
-    choose_columns,
-    expected_header,
-    refuse_misspelt_labels,
-)
+from engine.datafiles.columns import Columns, Questions, Reading, choose_columns, header_hints
+from engine.datafiles.delimited import read_delimited
 from engine.datafiles.jsonlines import read_objects
-from engine.datafiles.table import Record, cell_text, is_table, listed, read_table
+from engine.datafiles.table import TEXT_SUFFIXES, HeaderHints, RawRow, TableFile, cell_text, is_table, listed
 from engine.datafiles.text import read_whole
 from engine.errors import RequestError, SettingError
 from engine.schema import Request, parse_request
 from engine.schema.decode import decode_json
 
-SAMPLE_ROWS = 100  # that the choice of columns is checked against
+SAMPLE_ROWS = 100  # the columns are chosen by looking at this many rows
 DEFAULT_READING = Reading()
 
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a file, as a request."""
+
     line: int  # where it starts, from 1; in Parquet, the row's number
     id: Any  # as the row has it, or None
     request: Request | RequestError  # the error says why this row alone cannot be used
@@ -37,7 +34,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Rows:
-    """A bad row is yielded, so that the caller can go on. A fault that spoils the file is raised."""
+    """A file's rows, to iterate once. A bad row is yielded with its error; a spoilt file raises."""
 
     rows: Iterator[Row]
     columns: Columns | None  # None in JSON Lines
@@ -48,7 +45,7 @@ class Rows:
 
 
 def read_questions(path: Path) -> Questions:
-    """A JSON file that holds questions by id, or a whole request."""
+    """The questions of a JSON file that holds either questions by id or a whole request."""
     try:
         questions = decode_json(read_whole(path))
         inner = questions.get("questions") if isinstance(questions, dict) else None
@@ -66,30 +63,43 @@ def read_rows(
     *,
     labelled: bool = False,
 ) -> Rows:
-    """`labelled` says that the caller will use the columns of labels."""
+    """Open a file of requests. `questions` is asked of every row, and a table needs it.
+
+    `labelled` says that the caller will use the label columns.
+    """
     if not is_table(path):
-        rows = (_json_row(record, questions, reading) for record in read_objects(path, reading.encoding))
-        keys = (
-            f"state from {listed(reading.state_columns or ['state'])}; id from {reading.id_column or 'id'!r}"
-        )
+        rows = (_json_row(raw, questions, reading) for raw in read_objects(path, reading.encoding))
+        state, identity = listed(reading.state_columns or ["state"]), reading.id_column or "id"
+        keys = f"state from {state}; id from {identity!r}"
         return Rows(rows, None, f"{path}: {keys}." if reading.state_columns or reading.id_column else None)
     if questions is None:
         raise SettingError(f"{path} is a table, so it needs a questions file: add --questions FILE")
-    table = read_table(path, reading.encoding, expected_header(questions, reading))
-    first = list(islice(table.records, SAMPLE_ROWS))
-    sample = [record.cells for record in first if not record.fault]
+    table = read_table(path, reading.encoding, header_hints(questions, reading))
+    first = list(islice(table.rows, SAMPLE_ROWS))
+    sample = [raw.cells for raw in first if not raw.fault]
     try:
         columns = choose_columns(table.header, sample, questions, reading, labelled=labelled)
-        if labelled:
-            refuse_misspelt_labels(columns, sample, questions)
     except SettingError as error:
         raise SettingError(f"{table.where}: {error}") from None
-    rows = (_table_row(record, columns, questions) for record in chain(first, table.records))
+    rows = (_table_row(raw, columns, questions) for raw in chain(first, table.rows))
     return Rows(rows, columns, f"{table.where}: {columns.describe(questions, labelled=labelled)}.")
 
 
-def _json_row(record: Record[dict[str, Any]], questions: Questions | None, reading: Reading) -> Row:
-    fields, names, fault = record.cells, reading.state_columns, record.fault
+def read_table(path: Path, encoding: str | None, hints: HeaderHints) -> TableFile:
+    """Open a CSV, TSV or Parquet file, by its suffix."""
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        return read_delimited(path, encoding, hints)
+    if encoding is not None:
+        raise SettingError(f"{path} is Parquet, which takes no --encoding")
+    if find_spec("pyarrow") is None:
+        raise SettingError("a Parquet file needs an extra: pip install 'forkscore[parquet]'")
+    from engine.datafiles.parquet import read_parquet
+
+    return read_parquet(path)
+
+
+def _json_row(raw: RawRow[dict[str, Any]], questions: Questions | None, reading: Reading) -> Row:
+    fields, names, fault = raw.cells, reading.state_columns, raw.fault
     if not fault and questions is not None and "questions" in fields:
         fault = "this line has its own questions, so leave out the questions file"
     if not fault and (missing := [key for key in (*names, reading.id_column) if key and key not in fields]):
@@ -97,11 +107,11 @@ def _json_row(record: Record[dict[str, Any]], questions: Questions | None, readi
     request = fields if questions is None else fields | {"questions": questions}
     if names and not fault:
         request = request | {"state": fields[names[0]] if len(names) == 1 else {n: fields[n] for n in names}}
-    return Row(record.line, fields.get(reading.id_column or "id"), _request(request, fault), fields)
+    return Row(raw.line, fields.get(reading.id_column or "id"), _request(request, fault), fields)
 
 
-def _table_row(record: Record[Sequence[Any]], columns: Columns, questions: Questions) -> Row:
-    cells, fault = record.cells, record.fault
+def _table_row(raw: RawRow[Sequence[Any]], columns: Columns, questions: Questions) -> Row:
+    cells, fault = raw.cells, raw.fault
     values = [cells[at] for at in columns.state_positions]
     if not any(map(cell_text, values)):
         fault = fault or "the state is empty"
@@ -111,7 +121,7 @@ def _table_row(record: Record[Sequence[Any]], columns: Columns, questions: Quest
         fault = str(error)
     state = values[0] if isinstance(columns.state, int) else dict(zip(columns.state, values, strict=True))
     identity = None if columns.id is None else cells[columns.id]
-    return Row(record.line, identity, _request({"state": state, "questions": questions}, fault), cells)
+    return Row(raw.line, identity, _request({"state": state, "questions": questions}, fault), cells)
 
 
 def _request(fields: dict[str, Any], fault: str | None) -> Request | RequestError:

@@ -1,4 +1,4 @@
-"""Writing a table that a spreadsheet can open without running any of its text."""
+"""Writing CSV and TSV that a spreadsheet can open without running any cell as a formula."""
 
 import csv
 import json
@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)?(?:[eE][+-]?\d+)?", re.ASCII)
 
 
 def table_bytes(path: Path, rows: Iterable[Iterable[object]]) -> Iterator[bytes]:
-    """CSV, or TSV if that is the name's suffix."""
+    """Encode the rows one at a time: as TSV if that is the suffix of `path`, and otherwise as CSV."""
     buffer, separator = StringIO(), "\t" if path.suffix.lower() == ".tsv" else ","
     writer = csv.writer(buffer, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
     yield BOM_UTF8  # without it, Excel takes the text for the system's code page

@@ -1,9 +1,8 @@
-"""A table, whatever its format: a header and rows of cells."""
+"""What CSV, TSV and Parquet files have in common: a header, rows of cells, and columns found by name."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 from unicodedata import normalize
@@ -17,44 +16,35 @@ _Cells = TypeVar("_Cells", covariant=True)
 
 
 @dataclass(frozen=True)
-class Record(Generic[_Cells]):
+class RawRow(Generic[_Cells]):
+    """A table's row or a JSON line as it was read, before any meaning is given to it."""
+
     line: int  # where it starts, from 1; in Parquet, the row's number
     cells: _Cells
-    fault: str | None = None  # why it cannot be used; `cells` is then what could be read
+    fault: str | None = None  # why the row cannot be used; `cells` then holds what could be read
 
 
 @dataclass(frozen=True)
-class Table:
-    where: str  # the file, and the header's line, to start a message with
+class TableFile:
+    """An open table. Its rows are read lazily, once."""
+
+    where: str  # the file and the header's line, as error messages name them
     header: list[str]
-    records: Iterator[Record[Sequence[Any]]]  # each with a cell for every column
+    rows: Iterator[RawRow[Sequence[Any]]]  # each with a cell for every column
 
 
 @dataclass(frozen=True)
-class Expected:
-    """What the header of a text table is recognised by."""
+class HeaderHints:
+    """How to tell the header of a CSV or TSV file from the title lines above it and the rows below."""
 
     named: Sequence[str]  # the columns that the user's options name
-    weight: Callable[[str], int]  # of a cell: 2 for the name of the main column, 1 for another known name
-    advice: str  # what to do if there is no such header
+    weight: Callable[[str], int]  # 2 for the main column's name, 1 for another known name, otherwise 0
+    advice: str  # ends the error message if no header is found
 
 
 def is_table(path: Path) -> bool:
+    """Whether the suffix names a table. Any other file is read as JSON Lines."""
     return path.suffix.lower() in (*TEXT_SUFFIXES, ".parquet")
-
-
-def read_table(path: Path, encoding: str | None, expected: Expected) -> Table:
-    if path.suffix.lower() in TEXT_SUFFIXES:
-        from engine.datafiles.delimited import read_delimited
-
-        return read_delimited(path, encoding, expected)
-    if encoding is not None:
-        raise SettingError(f"{path} is Parquet, which takes no --encoding")
-    if find_spec("pyarrow") is None:
-        raise SettingError("a Parquet file needs an extra: pip install 'forkscore[parquet]'")
-    from engine.datafiles.parquet import read_parquet
-
-    return read_parquet(path)
 
 
 def take_column(free: dict[int, str], name: str) -> int | None:
@@ -71,20 +61,21 @@ def take_column(free: dict[int, str], name: str) -> int | None:
 
 
 def cell_text(cell: object) -> str:
-    """Empty for Parquet's null and NaN."""
+    """The cell as stripped text, which is empty for Parquet's null and NaN."""
     return "" if cell is None or cell != cell else str(cell).strip()
 
 
 def folded(name: str) -> str:
-    """Equal for names that differ only in case, outer spaces or how their accents are encoded."""
+    """A key that ignores a name's case, its outer spaces and how its accents are encoded."""
     return normalize("NFD", name.strip()).casefold()
 
 
 def column_key(name: str) -> str:
-    """In a column's name, spaces, hyphens and underscores are also alike."""
+    """As `folded`, and also treating spaces, hyphens and underscores as one."""
     return folded(re.sub(r"[\s_-]+", " ", name))
 
 
 def listed(names: Sequence[str]) -> str:
+    """Quoted names for a message, shortened if they are long or many."""
     shown = [repr(name[:40]) for name in names[:_NAMES_SHOWN]]
     return ", ".join([*shown, "…"] if len(names) > _NAMES_SHOWN else shown)

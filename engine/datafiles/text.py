@@ -1,4 +1,4 @@
-"""The lines of a text file. A file that is not text in the given encoding is refused whole, by cause."""
+"""The lines of a text file. A file that is not text in its encoding is refused, with the likely cause."""
 
 import codecs
 import re
@@ -41,7 +41,7 @@ class BadRow(SettingError):
 
 
 def codec_name(encoding: str | None) -> str:
-    """One name for all spellings of an encoding."""
+    """The canonical name of an encoding, UTF-8 by default. Raises SettingError for an unknown one."""
     try:
         "".encode(encoding or "utf-8")  # unlike a lookup, this also refuses codecs such as hex
     except (LookupError, ValueError):
@@ -50,6 +50,7 @@ def codec_name(encoding: str | None) -> str:
 
 
 def refuse_binary(path: object, start: bytes) -> None:
+    """Raise SettingError if `start`, a file's first bytes, is the signature of a known binary format."""
     for signature, cause in _SIGNATURES.items():
         if start.startswith(signature):
             raise SettingError(f"{path} is {cause}")
@@ -61,13 +62,13 @@ def marked_encoding(start: bytes) -> str | None:
 
 
 def read_whole(path: Path) -> bytes:
-    """A small file that should be text."""
+    """The bytes of a small file that should be text."""
     refuse_binary(path, data := path.read_bytes())
     return data
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str | BadRow]:
-    """A BadRow stands for a line that is too long. The file is read once, so it may be a pipe."""
+    """Yield each line, or a BadRow in place of one that is too long. The file may be a pipe."""
     codec = codec_name(encoding)
     with path.open("rb") as raw:
         refuse_binary(path, start := raw.peek(8))

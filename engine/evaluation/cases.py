@@ -38,22 +38,24 @@ _NUMBER = int | float
 class Scored:
     """One answered question. `probabilities` and `gold` follow the order of `options`."""
 
-    case: str
+    case: str  # its id
     state_hash: str
-    question: str
-    wording: str
+    question: str  # its id
+    wording: str  # the question's `wording_hash`
     type: str
     options: list[str]
     probabilities: list[float]
-    gold: int | None
+    gold: int | None  # the index of the label, if there is one
     calibrated: bool = False
 
     @property
     def top(self) -> float:
+        """The highest probability."""
         return max(self.probabilities)
 
     @property
     def predicted(self) -> int:
+        """The index of the most likely option; the first, in a tie."""
         return self.probabilities.index(self.top)
 
 
@@ -71,16 +73,20 @@ class Logged:
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """One request of a file, with its labels and any answers that were logged with it."""
+
     line: int
     id: str
     state_hash: str
     request: Request | None  # None for a receipt written without its state
-    gold: dict[str, int]  # the labelled questions only
+    gold: dict[str, int]  # the label's index, for each question that has one
     logged: Logged | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Answered:
+    """A case with one decider's answers to it."""
+
     case: Case
     rows: list[Scored]
     seconds: float | None  # None unless the request was timed alone
@@ -90,7 +96,7 @@ class Answered:
     calibration: str | None = None
 
 
-class _Recorded(Response):
+class _LoggedResponse(Response):
     latency_ms: float | None = Field(None, ge=0, allow_inf_nan=False)
 
 
@@ -119,12 +125,12 @@ def read_cases(
 
 
 def holds_receipts(path: Path) -> bool:
-    # A pipe can be read only once, so it is taken for a case file.
+    """Whether this is a file of receipts. A pipe can be read only once, so it counts as a case file."""
     return path.is_file() and not is_table(path) and is_receipts(path)
 
 
 def with_states(cases: Sequence[Case]) -> list[Case]:
-    """Those that a decider can be asked. Call it before a model is loaded: it refuses if there are none."""
+    """The cases that hold a state. Raises SettingError if none does, so call it before loading a model."""
     if not (stated := [case for case in cases if case.request]):
         raise SettingError(
             "the receipts hold no state, so no model can be asked again. They store states only on request."
@@ -133,11 +139,12 @@ def with_states(cases: Sequence[Case]) -> list[Case]:
 
 
 def logged_answers(cases: Iterable[Case]) -> list[Answered]:
-    """Those of the cases that were recorded with answers."""
+    """The answers that the file recorded, for the cases that have them."""
     return [Answered(case, **vars(case.logged)) for case in cases if case.logged]
 
 
 def rows_of(answers: Iterable[Answered]) -> list[Scored]:
+    """Every answered question in one list, as the metrics and `fit` take them."""
     return [row for answer in answers for row in answer.rows]
 
 
@@ -147,37 +154,27 @@ def scored_rows(
     calibrated: Collection[str],
     wordings: Wordings,
 ) -> list[Scored]:
-    """`probabilities` is by question id, then by option key. The case must have its request.
+    """A row for each question of the case, which must have its request.
 
-    `calibrated` holds the ids of the questions whose answers were calibrated.
+    `probabilities` is by question id, then by option key. `calibrated` holds question ids.
     """
     assert case.request is not None
     rows = []
     for name, question in case.request.questions.items():
         _, wording, options = wordings.of(question)
+        asked = case.id, case.state_hash, name, wording, question.type
         values = _in_order(name, options, probabilities.get(name, {}))
-        gold = case.gold.get(name)
-        rows.append(
-            Scored(
-                case.id,
-                case.state_hash,
-                name,
-                wording,
-                question.type,
-                options,
-                values,
-                gold,
-                name in calibrated,
-            )
-        )
+        rows.append(Scored(*asked, options, values, case.gold.get(name), name in calibrated))
     return rows
 
 
 def reply_probabilities(reply: Response) -> dict[str, dict[str, float]]:
+    """The reply's probabilities by question id, then by option key."""
     return {name: probabilities_of(answer) for name, answer in reply.answers.items()}
 
 
 def calibrated_questions(reply: Response) -> list[str]:
+    """The ids of the questions whose answers were calibrated."""
     return [name for name, answer in reply.answers.items() if answer.x_calibrated]
 
 
@@ -201,8 +198,8 @@ def _read(
             raise SettingError(f"{path} holds receipts, which have no columns or encoding to choose")
         for decision in read_decisions(path):
             try:
-                if decision.state_hash is not None:  # else the request could not even be read
-                    yield _decided(decision, decision.state_hash, wordings)
+                if decision.state_hash is not None:  # None if the request could not be parsed
+                    yield _case_of_receipt(decision, decision.state_hash, wordings)
             except (SettingError, RequestError) as error:
                 yield BadRow(path, decision.line, error)
         return
@@ -215,12 +212,12 @@ def _read(
             reason = "this is a receipt or its label, which needs a UTF-8 file of its own, and not a pipe"
             raise BadRow(path, row.line, reason)
         try:
-            yield _written(row, rows.columns, wordings)
+            yield _case_of_row(row, rows.columns, wordings)
         except (SettingError, RequestError) as error:
             yield BadRow(path, row.line, error)
 
 
-def _written(row: Row, columns: Columns | None, wordings: Wordings) -> Case:
+def _case_of_row(row: Row, columns: Columns | None, wordings: Wordings) -> Case:
     if not isinstance(row.request, Request):
         raise row.request
     fields = row.cells
@@ -241,14 +238,14 @@ def _written(row: Row, columns: Columns | None, wordings: Wordings) -> Case:
     name = f"line {row.line}" if row.id in (None, "") else str(row.id)
     case = Case(row.line, name, digest(row.request.state), wordings.shared(row.request), gold)
     recorded = fields.get("logged") or fields.get("jev_responses")
-    if isinstance(recorded, list):  # of several runs the first: the others would count the case again
+    if isinstance(recorded, list):  # take the first of several runs, so that the case counts once
         recorded = recorded[0] if recorded else None
     return case if recorded is None else replace(case, logged=_logged(case, recorded, wordings))
 
 
 def _logged(case: Case, recorded: Any, wordings: Wordings) -> Logged:
     try:
-        reply = validate(_Recorded, recorded)
+        reply = validate(_LoggedResponse, recorded)
     except RequestError as error:
         raise SettingError(f"the logged answer is not a wire response: {error}") from None
     seconds = None if reply.latency_ms is None else reply.latency_ms / 1000
@@ -261,7 +258,7 @@ def _setup(stored: str) -> Setup:
     return validate(Setup, json.loads(stored))
 
 
-def _decided(decision: Decision, state_hash: str, wordings: Wordings) -> Case:
+def _case_of_receipt(decision: Decision, state_hash: str, wordings: Wordings) -> Case:
     request = None
     if decision.state is not None and decision.questions:  # a hook's pattern decides with no question
         # A request that was refused as invalid has a receipt too.
@@ -279,20 +276,9 @@ def _decided(decision: Decision, state_hash: str, wordings: Wordings) -> Case:
                 raise SettingError(f"label of {name!r}: {answer.label!r} is not one of its options")
             gold[name] = options.index(answer.label)
         if answer.probabilities is not None:
-            values, label = _in_order(name, options, answer.probabilities), gold.get(name)
-            rows.append(
-                Scored(
-                    decision.id,
-                    state_hash,
-                    name,
-                    sys.intern(answer.wording),
-                    sys.intern(answer.type),
-                    options,
-                    values,
-                    label,
-                    answer.calibrated,
-                )
-            )
+            asked = decision.id, state_hash, name, sys.intern(answer.wording), sys.intern(answer.type)
+            values = _in_order(name, options, answer.probabilities)
+            rows.append(Scored(*asked, options, values, gold.get(name), answer.calibrated))
     setup = _setup(json.dumps(decision.setup)) if decision.setup else None
     model = decision.model or decision.decider
     logged = Logged(rows, decision.seconds, model, setup, decision.calibrated, decision.calibration)

@@ -1,4 +1,4 @@
-"""95% intervals. Answers about one state err together, so the state is the unit that was sampled."""
+"""95% intervals. Answers about one state are correlated, so the sampling unit is the state."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +13,17 @@ from engine.evaluation.labelled import Labelled
 from engine.evaluation.metrics import Rows
 
 TAIL = 0.025
-LEAST_STATES = 5  # to resample
+LEAST_STATES = 5  # with fewer, the bootstrap gives no interval
 MOST_RESAMPLES, FEWEST_RESAMPLES = 1000, 200
 WEIGHTS_IN_ALL = 4_000_000  # resamples times rows, within those limits
-WEIGHTS_AT_ONCE = 500_000
+WEIGHTS_AT_ONCE = 500_000  # bounds the memory of one block of resamples
 
 Metric = Callable[[Rows, np.ndarray | None], metrics.Value]
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`value` is None where it is undefined, and the bounds where the data give no interval."""
+    """A figure and its interval. `value` is None if undefined, and the bounds if the data give none."""
 
     value: float | None = None
     low: float | None = None
@@ -31,7 +31,7 @@ class Estimate:
 
 
 def rate(flags: Sequence[bool] | np.ndarray, states: Sequence[str] | np.ndarray) -> Estimate:
-    """Clopper-Pearson on the effective number of rows, after Korn and Graubard.
+    """The share of true flags, with Korn and Graubard's interval: Clopper-Pearson on the effective size.
 
     Unlike a bootstrap, it keeps its width when every flag is the same.
     """
@@ -42,7 +42,7 @@ def rate(flags: Sequence[bool] | np.ndarray, states: Sequence[str] | np.ndarray)
     variance = np.square(np.bincount(state, np.array(flags, float)) - share * sizes).sum() / len(flags) ** 2
     if variance > 1e-20:
         rows = min(len(flags), share * (1 - share) / variance)
-    else:  # nothing shows how far a state's answers go together, so suppose that they do entirely
+    else:  # the correlation within a state cannot be estimated, so assume that it is perfect
         rows = len(flags) ** 2 / np.square(sizes).sum()
     yes, no = rows * share, rows * (1 - share)
     low = betaincinv(yes, no + 1, TAIL) if yes else 0
@@ -58,9 +58,9 @@ def fewest_states(share: float) -> int | None:
 
 
 def bootstrap(metric: Metric, rows: Rows, *, centred: bool = False) -> Estimate:
-    """Percentiles over resampled states.
+    """A metric with its percentile interval over resampled states.
 
-    `centred` is for a share that resampling itself drags down, as it does a mean over rare options.
+    `centred` shifts the interval onto the value, for a share that resampling biases down, such as macro F1.
     """
     rows = Labelled.of(rows)
     value = float(metric(rows, None))
@@ -78,9 +78,9 @@ def bootstrap(metric: Metric, rows: Rows, *, centred: bool = False) -> Estimate:
 
 
 def calibration_error(rows: Rows) -> Estimate:
-    """Noise only adds to ECE, so percentiles would never reach 0, even for perfect probabilities.
+    """ECE with its interval. Noise only adds to ECE, so percentiles would never reach 0.
 
-    ECE is a norm of the bins' gaps, so it is off by no more than the norm of their errors.
+    ECE is the L1 norm of the bins' gaps, so its error is at most the L1 norm of the gaps' errors.
     """
     rows = Labelled.of(rows)
     gaps = metrics.calibration_gaps(rows)
@@ -94,7 +94,7 @@ def calibration_error(rows: Rows) -> Estimate:
 
 
 def median(values: Sequence[float]) -> Estimate:
-    """Between two order statistics, whatever the distribution."""
+    """The median, with a distribution-free interval between two order statistics."""
     if not values:
         return Estimate()
     ranked, middle = sorted(values), float(np.median(values))
@@ -103,14 +103,14 @@ def median(values: Sequence[float]) -> Estimate:
 
 
 def _draws(metric: Metric, rows: Labelled) -> np.ndarray | None:
-    # No resample of flawless answers has a mistake, which does not show that none can happen.
+    # If every answer is right then so is every resample, and the interval would be falsely narrow.
     if rows.states.max() + 1 < LEAST_STATES or rows.hits.all():
         return None
     return np.concatenate([metric(rows, weights) for weights in _resamples(rows)])
 
 
 def _resamples(rows: Labelled) -> Iterator[np.ndarray]:
-    """Blocks of [resamples, rows]."""
+    """Bootstrap weights, in blocks of [resamples, rows]."""
     total = min(max(WEIGHTS_IN_ALL // len(rows), FEWEST_RESAMPLES), MOST_RESAMPLES)
     picked, block = _times_picked(int(rows.states.max()) + 1, total), max(WEIGHTS_AT_ONCE // len(rows), 1)
     for done in range(0, total, block):
@@ -119,7 +119,7 @@ def _resamples(rows: Labelled) -> Iterator[np.ndarray]:
 
 @lru_cache(maxsize=1)  # every metric reads the same resamples
 def _times_picked(states: int, resamples: int) -> np.ndarray:
-    """[resamples, states]. The seed is fixed, so the same answers give the same report."""
+    """How often each state is drawn, [resamples, states]. The seed is fixed, so reports are repeatable."""
     random = np.random.default_rng(0)
     picked = np.empty((resamples, states), np.uint8)  # the chance of a count over 255 is under 1e-500
     for counts in picked:

@@ -1,29 +1,38 @@
 """Labelled answers as arrays. Each array is made once, however many metrics and resamples read it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from scipy.sparse import csc_array
 
 from engine.evaluation.cases import Scored
 
-KEYS_AT_ONCE = 100_000
+KEYS_AT_ONCE = 100_000  # bounds the memory of the search in `_slots`
+
+_T = TypeVar("_T")
+_KeyT = TypeVar("_KeyT", bound=Hashable)
 
 
 def labelled(rows: Iterable[Scored]) -> list[Scored]:
+    """The rows that have a label."""
     return [row for row in rows if row.gold is not None]
 
 
-def by_question(rows: Iterable[Scored]) -> dict[tuple[str, str], list[int]]:
-    """Positions by id and type. The wording may vary, as when each case has a question of its own."""
+def grouped(items: Iterable[_T], key: Callable[[_T], _KeyT]) -> dict[_KeyT, list[_T]]:
+    """The items by key, in order of first appearance. Unlike `itertools.groupby`, it needs no sorting."""
     groups = defaultdict(list)
-    for at, row in enumerate(rows):
-        groups[row.question, row.type].append(at)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)
+
+
+def by_question(rows: Sequence[Scored]) -> dict[tuple[str, str], list[int]]:
+    """The rows' positions by question id and type. One id may have a different wording in each case."""
+    return grouped(range(len(rows)), lambda at: (rows[at].question, rows[at].type))
 
 
 class Labelled(tuple[Scored, ...]):
@@ -31,6 +40,7 @@ class Labelled(tuple[Scored, ...]):
 
     @classmethod
     def of(cls, rows: Iterable[Scored]) -> Self:
+        """The labelled ones of `rows`. A `Labelled` is returned as it is, with its arrays."""
         return rows if isinstance(rows, cls) else cls(labelled(rows))
 
     @cached_property
@@ -47,6 +57,7 @@ class Labelled(tuple[Scored, ...]):
 
     @cached_property
     def hits(self) -> np.ndarray:
+        """Whether the most likely option is the label."""
         return self.predicted == self.gold
 
     @cached_property
@@ -55,7 +66,7 @@ class Labelled(tuple[Scored, ...]):
 
     @cached_property
     def squared_error(self) -> np.ndarray:
-        """Summed over the options."""
+        """The squared error of the probabilities, summed over the options."""
         errors = self.probabilities()
         errors[self.starts + self.gold] -= 1
         return np.add.reduceat(np.square(errors), self.starts)
@@ -93,16 +104,16 @@ class Labelled(tuple[Scored, ...]):
         return self.sizes.cumsum() - self.sizes
 
     def probabilities(self) -> np.ndarray:
-        """Those of every row, end to end. The array is the caller's to change."""
+        """Every row's probabilities, concatenated in a new array."""
         return np.fromiter(chain.from_iterable(row.probabilities for row in self), float, self.sizes.sum())
 
     @cached_property
-    def options(self) -> "Options":
-        return Options(self)
+    def options(self) -> "OneVsRest":
+        return OneVsRest(self)
 
 
-class Totals:
-    """Sums over groups: `groups[i]` gets the value at `members[i]`. By default, the value at `i`."""
+class GroupSums:
+    """A sparse scatter-add: group `groups[i]` gets the value at `members[i]`, or by default at `i`."""
 
     def __init__(self, groups: np.ndarray, count: int, members: np.ndarray | None = None, size: int = 0):
         """`count` is the number of groups, and `size` that of the values if `members` is given."""
@@ -115,11 +126,12 @@ class Totals:
         return np.ascontiguousarray((self._matrix @ values.T).T)
 
 
-class Options:
-    """Each option against the rest, over the rows that offer it, for all options of all questions at once.
+class OneVsRest:
+    """One-vs-rest counts for F1 and AUROC, for every option of every question at once.
 
-    An option is known by its question and its name. All nouls are one question, whose one option is yes.
-    The methods take how often each row counts, [..., rows], and give [..., options].
+    An option is identified by its question and its name, and is judged on the rows that offer it. All nouls
+    form one question, whose only option is yes. `right`, `chosen`, `right_and_chosen` and `pairs` take each
+    row's weight, [..., rows], and return [..., options].
     """
 
     def __init__(self, rows: Labelled) -> None:
@@ -136,61 +148,60 @@ class Options:
                 known[key] = numbers = numbers + [-1] * (len(row.options) - len(names))
             asked.append(question)
             offered.append(numbers)
-        self.rows_by_question = Totals(np.array(asked, int), len(questions))
-        self.by_question = Totals(np.array([question for question, _ in options], int), len(questions))
+        self.rows_by_question = GroupSums(np.array(asked, int), len(questions))
+        self.by_question = GroupSums(np.array([question for question, _ in options], int), len(questions))
 
         option, count = np.fromiter(chain.from_iterable(offered), np.int32), len(options)
         gold, chosen = option[rows.starts + rows.gold], option[rows.starts + rows.predicted]
-        self.right, self.chosen, self.right_and_chosen = (
-            Totals(numbers[members], count, np.flatnonzero(members), len(rows))
-            for numbers, members in [
-                (gold, gold >= 0),
-                (chosen, chosen >= 0),
-                (gold, rows.hits & (gold >= 0)),
-            ]
-        )
+
+        def count_of(numbers: np.ndarray, members: np.ndarray) -> GroupSums:
+            return GroupSums(numbers[members], count, np.flatnonzero(members), len(rows))
+
+        self.right, self.chosen = count_of(gold, gold >= 0), count_of(chosen, chosen >= 0)
+        self.right_and_chosen = count_of(gold, rows.hits & (gold >= 0))
         self._rank(rows, option, gold, count)
 
     def _rank(self, rows: Labelled, option: np.ndarray, gold: np.ndarray, count: int) -> None:
-        """Sort once, so that a resample needs only sums.
+        """Sort once, so that the AUROC of each resample needs only sums.
 
-        An option's marks are its distinct probabilities in the rows where it is right, then infinity. Each
-        other row lies just under one mark, or level with it. A key is complex, to sort by option first.
+        An option's cuts are its distinct probabilities in its positive rows, then infinity. Each negative
+        row lies just under one cut, or ties with it. A sort key is the complex number option + i *
+        probability, because numpy sorts by the real part first.
         """
         positives = np.flatnonzero(gold >= 0)
         own, ends = (gold + 1j * rows.gold_probability)[positives], np.arange(count) + complex(0, np.inf)
-        marks = np.unique(np.concatenate([own, ends]))
-        self._ends = marks.searchsorted(ends)
-        self._positives = Totals(marks.searchsorted(own), len(marks), positives, len(rows))
-        self._by_option = Totals(marks.real.astype(int), count)
+        cuts = np.unique(np.concatenate([own, ends]))
+        self._ends = cuts.searchsorted(ends)
+        self._positives = GroupSums(cuts.searchsorted(own), len(cuts), positives, len(rows))
+        self._by_option = GroupSums(cuts.real.astype(int), count)
 
         others = option >= 0
         others[rows.starts + rows.gold] = False
-        places = _places(marks, option[others], rows.probabilities()[others])
+        slots = _slots(cuts, option[others], rows.probabilities()[others])
         members = np.arange(len(rows), dtype=np.int32).repeat(rows.sizes)[others]
-        self._negatives = Totals(places, 2 * len(marks), members, len(rows))
+        self._negatives = GroupSums(slots, 2 * len(cuts), members, len(rows))
 
     def pairs(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Pairs of a row where the option is right and one where it is not: those ranked rightly, and all.
+        """The numerator and denominator of AUROC: (positive, negative) pairs ranked correctly, and all.
 
         A tie counts as half.
         """
-        under, level = np.split(self._negatives(counts), 2, -1)
-        passed = (under + level).cumsum(-1)  # runs on through the earlier options
+        under, tied = np.split(self._negatives(counts), 2, -1)
+        passed = (under + tied).cumsum(-1)  # includes the negatives of earlier options
         negatives = np.diff(passed[..., self._ends], prepend=0)
         earlier, positives = passed[..., self._ends] - negatives, self.right(counts)
-        beaten = self._by_option(self._positives(counts) * (passed - level / 2))
+        beaten = self._by_option(self._positives(counts) * (passed - tied / 2))
         return beaten - positives * earlier, positives * negatives
 
 
-def _places(marks: np.ndarray, options: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """The mark that each lies just under. For one that is level with its mark, that plus `len(marks)`."""
-    places = np.empty(len(options), np.int32)
-    for start in range(0, len(places), KEYS_AT_ONCE):
+def _slots(cuts: np.ndarray, options: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    """For each probability, the index of the cut just above it. A tie gives its cut plus `len(cuts)`."""
+    slots = np.empty(len(options), np.int32)
+    for start in range(0, len(slots), KEYS_AT_ONCE):
         block = slice(start, start + KEYS_AT_ONCE)
-        found = marks.searchsorted(keys := options[block] + 1j * probabilities[block])
-        places[block] = found + len(marks) * (marks[found] == keys)
-    return places
+        found = cuts.searchsorted(keys := options[block] + 1j * probabilities[block])
+        slots[block] = found + len(cuts) * (cuts[found] == keys)
+    return slots
 
 
 def _is_commonest(values: Sequence[Hashable]) -> list[bool]:

@@ -1,8 +1,8 @@
 """How good answers are. Rows may mix types and option counts; those without a label are left out.
 
 A metric is a float, NaN where it is undefined. Given `weights` of shape [resamples, labelled rows], which
-say how often each row counts, it is an array [resamples] instead. To take several metrics of
-the same rows, pass them as `Labelled`, which keeps the arrays that it makes.
+say how often each row counts, it is an array [resamples] instead. To take several metrics of the same rows,
+pass them as `Labelled`, which caches its arrays.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from engine.evaluation.cases import Scored
-from engine.evaluation.labelled import Labelled, Options
+from engine.evaluation.labelled import Labelled, OneVsRest
 
 BINS = 10
 ERROR_BUDGET = 0.05
@@ -20,10 +20,12 @@ LEAST_PROBABILITY = 1e-6  # hosted answers are rounded to 0, whose loss would be
 
 Rows = Sequence[Scored]
 Weights = np.ndarray | None
-Value = Any
+Value = Any  # a float, or an array [resamples]
 
 
 class Bin(NamedTuple):
+    """One bin of a reliability diagram."""
+
     answers: int
     top: float  # the mean top probability
     accuracy: float
@@ -37,30 +39,23 @@ class Curve(NamedTuple):
     risk: np.ndarray  # the share of the accepted answers that are wrong
 
 
-def hits(rows: Rows) -> np.ndarray:
-    """For each labelled row, whether its most likely option is the right one."""
-    return Labelled.of(rows).hits
-
-
 def accuracy(rows: Rows, weights: Weights = None) -> Value:
-    return _mean(hits(rows), weights)
+    """The share of rows whose most likely option is the label."""
+    return _mean(Labelled.of(rows).hits, weights)
 
 
 def majority_accuracy(rows: Rows) -> float:
+    """The accuracy of always giving each question's commonest label."""
     return _mean(Labelled.of(rows).majority_hits, None)
 
 
-def first_option_rate(rows: Rows) -> float:
-    return _mean(Labelled.of(rows).predicted == 0, None)
-
-
 def log_loss(rows: Rows, weights: Weights = None) -> Value:
-    """In nats."""
+    """The mean negative log probability of the label, in nats."""
     return _mean(-np.log(np.maximum(Labelled.of(rows).gold_probability, LEAST_PROBABILITY)), weights)
 
 
 def brier(rows: Rows, weights: Weights = None) -> Value:
-    """Summed over the options, so from 0 to 2."""
+    """The mean squared error of the probabilities, summed over the options: from 0 to 2."""
     return _mean(Labelled.of(rows).squared_error, weights)
 
 
@@ -87,10 +82,11 @@ def reliability(rows: Rows) -> list[Bin]:
 
 
 def risk_coverage(rows: Rows, weights: Weights = None) -> Curve:
+    """The risk-coverage curve, with a point for each distinct top probability."""
     rows = Labelled.of(rows)
     order = rows.surest_first
     top = rows.top[order]
-    # No threshold can part equal probabilities.
+    # A threshold cannot separate equal probabilities, so each run of them gives one point.
     cuts = np.flatnonzero(np.diff(top, append=-1))
     counts = _counts(len(top), weights).take(order, -1)
     accepted = counts.cumsum(-1).take(cuts, -1)
@@ -107,7 +103,7 @@ def coverage(rows: Rows, weights: Weights = None, *, budget: float = ERROR_BUDGE
 
 
 def f1(rows: Rows, weights: Weights = None) -> Value:
-    """Of yes, over all nouls together. Of any other question, the mean over the options in play."""
+    """The F1 of yes, over all nouls together. For any other question, the macro F1 of its options."""
     rows = Labelled.of(rows)
     options, counts = rows.options, _counts(len(rows), weights)
     each = _ratio(2 * options.right_and_chosen(counts), options.right(counts) + options.chosen(counts))
@@ -115,13 +111,13 @@ def f1(rows: Rows, weights: Weights = None) -> Value:
 
 
 def auroc(rows: Rows, weights: Weights = None) -> Value:
-    """Of yes, over all nouls together. Of any other question, the mean of each option against the rest."""
+    """The AUROC of yes, over all nouls together. For any other question, the mean one-vs-rest AUROC."""
     rows = Labelled.of(rows)
     options, counts = rows.options, _counts(len(rows), weights)
     return _over_options(_ratio(*options.pairs(counts)), options, counts)
 
 
-def _over_options(values: np.ndarray, options: Options, counts: np.ndarray) -> Value:
+def _over_options(values: np.ndarray, options: OneVsRest, counts: np.ndarray) -> Value:
     """The mean over each question's options, then over questions by their rows. NaNs are skipped."""
     undefined = np.isnan(values)
     means = _ratio(options.by_question(np.where(undefined, 0, values)), options.by_question(1.0 - undefined))

@@ -1,4 +1,4 @@
-"""One copy of each question, and of each part of one, that a file repeats from row to row."""
+"""Interning the questions that a file repeats from row to row, to save memory and hashing."""
 
 import sys
 from typing import Any, NamedTuple, TypeVar
@@ -12,23 +12,25 @@ REMEMBERED = 1000  # questions
 
 
 class Wording(NamedTuple):
+    """A question with its `wording_hash` and its `option_keys`."""
+
     question: Question
     hash: str
     options: list[str]
 
 
 class Wordings:
-    """What it returns is shared, and must not be changed."""
+    """Interned questions, criteria and option lists. What it returns is shared, and must not be changed."""
 
     def __init__(self) -> None:
-        self._by_identity: dict[int, Wording] = {}  # each holds its question, so no id is used again
+        self._by_identity: dict[int, Wording] = {}  # an entry keeps its question alive, so ids are unique
         self._questions: dict[str, Question] = {}
         self._criteria: dict[str, Any] = {}
         self._options: dict[tuple[str, ...], list[str]] = {}
         self._fields: dict[frozenset[str], set[str]] = {}
 
     def of(self, question: Question) -> Wording:
-        """Remembered for the latest question objects, which it keeps alive."""
+        """The question's hash and options, cached for the last REMEMBERED question objects."""
         if (known := self._by_identity.get(id(question))) is None:
             if len(self._by_identity) >= REMEMBERED:
                 self._by_identity.clear()
@@ -38,10 +40,11 @@ class Wordings:
         return known
 
     def options(self, names: list[str]) -> list[str]:
+        """The interned list that equals `names`."""
         return self._options.setdefault(tuple(names), names)
 
     def shared(self, request: Request) -> Request:
-        """An equal request that holds the copies."""
+        """An equal request whose questions are interned."""
         questions = {sys.intern(name): self._question(asked) for name, asked in request.questions.items()}
         return self._rebuilt(request, questions=questions)
 
@@ -54,6 +57,6 @@ class Wordings:
         return known
 
     def _rebuilt(self, model: _ModelT, **changes: object) -> _ModelT:
-        """Unlike `model_copy`, this shares the set of given fields."""
+        """A changed copy. Unlike `model_copy`, it also interns pydantic's set of given fields."""
         given = self._fields.setdefault(frozenset(model.model_fields_set), model.model_fields_set)
         return model.model_construct(given, **vars(model) | changes)

@@ -19,7 +19,7 @@ from typer.main import get_command
 import engine
 from engine import Choice, Engine, ModelError, Noul, Score
 from engine.cli import main
-from engine.cli.inputs.flags import request_from_flags
+from engine.cli.inputs.request import request_from_flags
 from engine.cli.render.ask import print_bars
 from engine.files import load_prompter
 from engine.prompt import Prompt

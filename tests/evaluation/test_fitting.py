@@ -15,9 +15,9 @@ from engine import Choice, Noul, Score, SettingError
 from engine.digest import digest
 from engine.evaluation import metrics
 from engine.evaluation.cases import Scored
-from engine.evaluation.fitting import Finding, calibrated, fit
+from engine.evaluation.fitting import QuestionFit, calibrated, fit
 from engine.evaluation.fitting.scaling import FOLDS
-from engine.evaluation.fitting.thresholds import Bound, Outcomes
+from engine.evaluation.fitting.thresholds import Bound, TopAnswers
 from engine.readout.calibration import Calibration, Entry
 from engine.schema import Setup, wording_hash
 
@@ -271,15 +271,15 @@ def test_knowing_the_commonest_name_is_no_skill_when_options_move():
         )
 
     rows = [moved(row, at) for at, row in enumerate(answers(0, 38))]
-    assert not Finding(rows, rows, "nothing").skill
+    assert not QuestionFit(rows, rows, "nothing").skill
 
 
 def test_many_questions_about_a_few_states_show_no_skill():
     rows = answers(0, 12, signal=0.8, scale=0.5)
     rows = [replace(row, wording=f"{row.case}-{copy}") for row in rows for copy in range(30)]
-    assert not Finding(rows, rows, "nothing").skill
+    assert not QuestionFit(rows, rows, "nothing").skill
     apart = [replace(row, state_hash=row.wording) for row in rows]
-    assert Finding(apart, apart, "nothing").skill
+    assert QuestionFit(apart, apart, "nothing").skill
 
 
 def test_the_order_of_the_rows_does_not_matter():
@@ -332,7 +332,7 @@ def test_no_count_of_labels_is_given_without_skill(seed):
 
 def test_one_sure_answer_gives_no_count_of_labels():
     top = np.array([0.999, *[0.7] * 99])
-    assert Bound().test_size(Outcomes(top, np.arange(100) >= 70)) is None
+    assert Bound().test_size(TopAnswers(top, np.arange(100) >= 70)) is None
 
 
 def test_labels_are_held_back_only_where_they_buy_a_threshold():
@@ -361,7 +361,7 @@ def test_the_bound_holds_in_simulation(wrong_at, risk_above, count, least_found)
 
     def sample():
         top = rng.uniform(0.5, 1, count)
-        return Outcomes(top, rng.random(count) < wrong_at(top))
+        return TopAnswers(top, rng.random(count) < wrong_at(top))
 
     found = [t for _ in range(runs) if (t := Bound().threshold(sample(), sample())) is not None]
     assert sum(risk_above(t) > 0.05 for t in found) <= binom.ppf(0.99, runs, 0.1)

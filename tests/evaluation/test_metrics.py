@@ -104,7 +104,7 @@ def test_a_weight_counts_as_that_many_copies(metric):
     assert metric(rows, weights.astype(float)) == pytest.approx([metric(each) for each in copies])
 
 
-@pytest.mark.parametrize("metric", [*METRICS, metrics.majority_accuracy, metrics.first_option_rate])
+@pytest.mark.parametrize("metric", [*METRICS, metrics.majority_accuracy])
 def test_no_labels_give_nan(metric):
     assert math.isnan(metric([row([0.5, 0.5], None)]))
 
@@ -112,7 +112,7 @@ def test_no_labels_give_nan(metric):
 def test_always_saying_no_to_rare_positives_shows_no_skill():
     rows = [row([0.04, 0.96], int(i % 25 > 0), f"q{i % 4}", i, "noul") for i in range(100)]
     assert metrics.accuracy(rows) == metrics.majority_accuracy(rows) == 0.96
-    assert (metrics.f1(rows), metrics.auroc(rows), metrics.first_option_rate(rows)) == (0, 0.5, 0)
+    assert (metrics.f1(rows), metrics.auroc(rows)) == (0, 0.5)
 
 
 def test_the_majority_is_per_question_by_name_or_by_position():

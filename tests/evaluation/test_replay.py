@@ -14,7 +14,7 @@ from engine.cli.commands import app
 from engine.deciders import decider
 from engine.evaluation import run
 from engine.evaluation.cases import Scored
-from engine.evaluation.replay.escalation import Task, cheapest_plans, escalation_curve, fit_penalty
+from engine.evaluation.replay.escalation import TaskModel, cheapest_plans, escalation_curve, fit_penalty
 from engine.harness import Recorded
 from engine.readout.calibration import Calibration, Entry
 from engine.receipts.records import Receipts
@@ -110,7 +110,7 @@ def test_the_recommendation_is_the_one_that_brute_force_finds(seed):
     rng, count = random.Random(seed), 80
     candidates = [random_rows(rng, count) for _ in range(3)]
     prices, reference_price = [rng.uniform(0, 1) for _ in candidates], rng.uniform(0.2, 3)
-    task, success = Task(0.9, rng.randint(1, 20), rng.uniform(0, 0.2)), rng.uniform(0.5, 0.9)
+    task, success = TaskModel(0.9, rng.randint(1, 20), rng.uniform(0, 0.2)), rng.uniform(0.5, 0.9)
     required = task.agreement_for(success) if seed % 2 else rng.choice([0.6, 0.8, 0.9, 0.95, 1])
     if seed % 2:
         assert task.success(required) == pytest.approx(success) or required == 0

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,7 @@ from typer import Argument, Option
 from engine.cli.render.text import printable
 
 if TYPE_CHECKING:
+    from engine.datafiles.columns import Reading
     from engine.evaluation.cases import Case
 
 Cases = Annotated[Path, Argument(metavar="CASES", help="JSON Lines, CSV, TSV, Parquet or labelled receipts.")]
@@ -30,23 +32,32 @@ Encoding = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 
 
-def read(
-    file: Path,
-    questions: Path | None,
-    state_columns: list[str] | None,
-    id_column: str | None,
-    encoding: str | None,
-) -> "list[Case]":
-    """Says on stderr which columns it used."""
-    from engine.datafiles.columns import Reading
-    from engine.evaluation.cases import read_cases
+@dataclass(frozen=True)
+class FileOptions:
+    """The option group for reading a file of cases or requests."""
 
-    gc.disable()  # the cases live as long as the command, so searching them for garbage only takes time
-    try:
-        return read_cases(file, questions, Reading(tuple(state_columns or ()), id_column, encoding), tell)
-    finally:
-        gc.enable()
+    questions: Questions = None
+    state_column: StateColumn = None
+    id_column: IdColumn = None
+    encoding: Encoding = None
+
+    def reading(self) -> "Reading":
+        """The options as `engine.datafiles` takes them."""
+        from engine.datafiles.columns import Reading
+
+        return Reading(tuple(self.state_column or ()), self.id_column, self.encoding)
+
+    def read_cases(self, file: Path) -> "list[Case]":
+        """Read the file, and say on stderr which columns were used."""
+        from engine.evaluation.cases import read_cases
+
+        gc.disable()  # the cases live as long as the command, so searching them for garbage only takes time
+        try:
+            return read_cases(file, self.questions, self.reading(), tell)
+        finally:
+            gc.enable()
 
 
 def tell(message: str) -> None:
+    """Print a message on stderr."""
     print(printable(message), file=sys.stderr)

@@ -6,7 +6,8 @@ from typing import Any
 
 from engine.cli.inputs.casefile import tell
 from engine.datafiles.jsonlines import read_objects
-from engine.datafiles.table import Expected, Record, cell_text, column_key, is_table, read_table
+from engine.datafiles.rows import read_table
+from engine.datafiles.table import HeaderHints, RawRow, cell_text, column_key, is_table
 from engine.datafiles.text import BadRow
 from engine.errors import SettingError
 from engine.receipts.labels import Outcome
@@ -15,25 +16,26 @@ _ADVICE = "It needs a header with the columns 'id' and 'label'; --id-column name
 
 
 def read_outcomes(path: Path, id_column: str | None, encoding: str | None) -> Iterator[Outcome]:
-    """A row whose label is empty is left out: its outcome is not known yet."""
+    """Yield each row's outcome. A row with an empty label is skipped: its outcome is not known yet."""
     id_key = id_column or "id"
-    for record in _table(path, id_column, encoding) if is_table(path) else read_objects(path, encoding):
-        if record.fault or "label" not in record.cells:
-            raise BadRow(path, record.line, record.fault or f"a line should have an {id_key!r} and a 'label'")
-        receipt, label, question = map(record.cells.get, (id_key, "label", "question"))
+    for raw in _table(path, id_column, encoding) if is_table(path) else read_objects(path, encoding):
+        if raw.fault or "label" not in raw.cells:
+            raise BadRow(path, raw.line, raw.fault or f"a line should have an {id_key!r} and a 'label'")
+        receipt, label, question = map(raw.cells.get, (id_key, "label", "question"))
         if label in (None, ""):
             continue
         if not isinstance(receipt, str) or not isinstance(question, str | None):
             reason = f"{id_key!r} should be the id of a receipt, and 'question' that of a question"
-            raise BadRow(path, record.line, reason)
-        yield Outcome(receipt, label, question, f"{path}, line {record.line}: ")
+            raise BadRow(path, raw.line, reason)
+        yield Outcome(receipt, label, question, f"{path}, line {raw.line}: ")
 
 
-def _table(path: Path, id_column: str | None, encoding: str | None) -> Iterator[Record[dict[str, Any]]]:
+def _table(path: Path, id_column: str | None, encoding: str | None) -> Iterator[RawRow[dict[str, Any]]]:
     roles = {"id": id_column or "id", "label": "label", "question": "question"}
     known = set(map(column_key, roles.values()))
     named = [id_column, "label"] if id_column else []
-    table = read_table(path, encoding, Expected(named, lambda cell: int(column_key(cell) in known), _ADVICE))
+    hints = HeaderHints(named, lambda cell: int(column_key(cell) in known), _ADVICE)
+    table = read_table(path, encoding, hints)
     keys = list(map(column_key, table.header))
     if repeated := [name for name in roles.values() if keys.count(column_key(name)) > 1]:
         raise SettingError(f"{table.where}: two columns are named {repeated[0]!r}")
@@ -41,6 +43,6 @@ def _table(path: Path, id_column: str | None, encoding: str | None) -> Iterator[
     if not {"id", "label"} <= found.keys():
         raise SettingError(f"{table.where}: a column is missing. {_ADVICE}")
     tell(f"{table.where}: {'; '.join(f'{role} from {table.header[at]!r}' for role, at in found.items())}.")
-    for record in table.records:
-        cells = {roles[role]: cell_text(record.cells[at]) for role, at in found.items()}
-        yield Record(record.line, cells, record.fault)
+    for raw in table.rows:
+        cells = {roles[role]: cell_text(raw.cells[at]) for role, at in found.items()}
+        yield RawRow(raw.line, cells, raw.fault)

@@ -1,18 +1,22 @@
 """The request that a command was given: in a file, on standard input or as flags."""
 
+import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from engine.cli.inputs.flags import request_from_flags
+from engine.cli.inputs.options import FORMS
 from engine.datafiles.text import read_whole, refuse_binary
 from engine.errors import RequestError
-from engine.schema import Request
-from engine.schema.decode import decode_request
+from engine.schema import Request, parse_request
+from engine.schema.decode import decode_request, unique_keys
 
 
 def read_request(
     file: Path | None, state: str | None, nouls: list[str], choices: list[str], scores: list[str]
 ) -> Request:
+    """The request from the flags if there are any, or else from the file or standard input."""
     has_questions = bool(nouls or choices or scores)
     if state is not None or has_questions:
         if file is not None:
@@ -26,3 +30,47 @@ def read_request(
         raise RequestError("nothing to ask: give a request file, pipe one in, or use --state; see --help")
     refuse_binary("standard input", data := sys.stdin.buffer.read())
     return decode_request(data)
+
+
+def request_from_flags(
+    state: str, nouls: Sequence[str], choices: Sequence[str], scores: Sequence[str]
+) -> Request:
+    """The request that --state, --noul, --choice and --score spell out."""
+    flags = {"noul": nouls, "choice": choices, "score": scores}
+    questions = [_question(kind, flag) for kind, given in flags.items() for flag in given]
+    return parse_request({"state": state, "questions": unique_keys(questions)})
+
+
+def _question(kind: str, flag: str) -> tuple[str, dict[str, Any]]:
+    def part(text: str) -> str:
+        if not text.strip():
+            raise RequestError(f"--{kind} {flag!r} has a part missing; write it as {FORMS[kind]!r}")
+        return text.strip()
+
+    name, _, rest = flag.partition("=")
+    if kind == "noul":
+        return part(name), {"type": kind, "instructions": part(rest)}
+    # Split at the last bar, so that a question can quote a shell pipeline unescaped.
+    *question, listed = _split(rest, "|")
+    items = _split(listed, ",")
+    criteria: object
+    if kind == "choice":
+        criteria = unique_keys([(part(key), description) for key, description in _options(items)])
+    else:
+        criteria = [part(_unescape(item)) for item in items]
+    instructions = part(_unescape("|".join(question)))
+    return part(name), {"type": kind, "instructions": instructions, "criteria": criteria}
+
+
+def _options(items: list[str]) -> Iterator[tuple[str, str | None]]:
+    for item in items:
+        key, *description = _split(item, ":")
+        yield _unescape(key), _unescape(":".join(description)).strip() or None
+
+
+def _split(text: str, separator: str) -> list[str]:
+    return re.split(rf"(?<!\\){re.escape(separator)}", text)
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r"\\([|,:])", r"\1", text)

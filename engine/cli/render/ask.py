@@ -19,7 +19,7 @@ _PERCENT_WIDTH = len("100.0%") + _GAP
 
 
 def print_bars(request: Request, replies: Sequence[tuple[str, Response]]) -> None:
-    """A column for each reply, which comes with its decider's name."""
+    """Draw each question's probabilities, with a column for each (decider's name, reply)."""
     console, count = Console(), len(replies)
     answers = {name: [reply.answers[name] for _, reply in replies] for name in request.questions}
     labels = {name: _labels(question, answers[name][0]) for name, question in request.questions.items()}
@@ -57,7 +57,7 @@ def _calibrated(reply: Response) -> str:
 
 
 def _labels(question: Question, answer: Answer) -> dict[str, str]:
-    """By option, in the order to show them."""
+    """The text for each option, in the order to show them."""
     if question.type == "score":
         return {str(level): f"{level} {_plain(text)}" for level, text in enumerate(question.criteria)}
     given = probabilities_of(answer)
@@ -91,5 +91,5 @@ def _summary(answer: Answer) -> str:
 
 
 def _plain(value: object, style: str = "") -> Text:
-    """Text objects are never read as markup or emoji codes, as strings are."""
+    """Users' text as a `Text`, which rich never reads as markup or emoji codes."""
     return Text(printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)), style)

@@ -1,25 +1,26 @@
 """What `calibrate` found, as JSON and on a terminal."""
 
-from collections import Counter, defaultdict
-from typing import Any
+from collections import Counter
 
 from engine.cli.render.tables import print_line, print_table
+from engine.cli.render.text import Json
 from engine.evaluation import metrics
 from engine.evaluation.cases import Scored
-from engine.evaluation.fitting import FEWEST_STATES, Finding, Fitted, fewest_for_threshold
+from engine.evaluation.fitting import FEWEST_STATES, Fitted, QuestionFit, fewest_for_threshold
 from engine.evaluation.fitting.scaling import FOLDS
 from engine.evaluation.fitting.thresholds import Bound
-from engine.evaluation.labelled import Labelled
+from engine.evaluation.labelled import Labelled, grouped
+from engine.evaluation.report.captions import percent
 
 VERSION = 1
 _FIGURES = {"accuracy": metrics.accuracy, "log_loss": metrics.log_loss, "ece": metrics.ece}
 
-Json = dict[str, Any]
-
 
 def report_of(fitted: Fitted, model: str, out: str, *, across_wordings: bool) -> Json:
+    """The report that --json prints."""
     findings = fitted.findings
-    before, after = ([row for f in findings for row in getattr(f, when)] for when in ("before", "after"))
+    before = [row for finding in findings for row in finding.before]
+    after = [row for finding in findings for row in finding.after]
     return {
         "version": VERSION,
         "file": out,
@@ -32,7 +33,7 @@ def report_of(fitted: Fitted, model: str, out: str, *, across_wordings: bool) ->
     }
 
 
-def _question(finding: Finding) -> Json:
+def _question(finding: QuestionFit) -> Json:
     names = ("wordings", "states", "kept", "skill", "threshold", "coverage", "needed")
     return {
         "question": finding.question,
@@ -53,6 +54,7 @@ def _change(rows_before: list[Scored], rows_after: list[Scored]) -> Json:
 
 
 def print_report(report: Json) -> None:
+    """Print the report from `report_of` as tables and advice."""
     questions = _named(report["questions"])
     print_line(f"{report['model']}: before and after, on {FOLDS} held-out folds split by state", "bold")
     overall = {"overall": report["overall"] | {"kept": ""}} if len(questions) > 1 else {}
@@ -66,15 +68,11 @@ def print_report(report: Json) -> None:
     if report["repeats"]:
         print_line(f"Left out {report['repeats']:,} labels that repeat a state and question.")
 
-    error, confidence = (f"{100 * report[name]:g}%" for name in ("max_error", "confidence"))
+    bound = Bound(report["max_error"], report["confidence"])
+    error, confidence = percent(bound.max_error), percent(bound.confidence)
     print_line(f"Thresholds for at most {error} wrong among accepted, with {confidence} confidence", "bold")
-    verdicts, fewest = (
-        defaultdict(list),
-        fewest_for_threshold(Bound(report["max_error"], report["confidence"])),
-    )
-    for name, found in questions.items():
-        verdicts[_verdict(found, fewest)].append(name)
-    for verdict, names in verdicts.items():
+    fewest = fewest_for_threshold(bound)
+    for verdict, names in grouped(questions, lambda name: _verdict(questions[name], fewest)).items():
         print_line(f"  {', '.join(names)}: {verdict}")
     if kinds := ", ".join(report["temperatures"]):
         print_line(
@@ -91,7 +89,7 @@ def print_report(report: Json) -> None:
 
 
 def _named(questions: list[Json]) -> dict[str, Json]:
-    """By id, numbered where one id had several fits."""
+    """The questions by id, numbered where one id had several fits."""
     named: dict[str, Json] = {}
     counts: Counter[str] = Counter()
     for found in questions:

@@ -2,17 +2,15 @@
 
 from bisect import bisect_left
 from dataclasses import asdict
-from typing import Any
 
 from engine.cli.render.tables import print_line, print_table
+from engine.cli.render.text import Json
 from engine.evaluation.intervals import fewest_states
 from engine.evaluation.replay.agreement import Agreement, Candidate, Reference
-from engine.evaluation.replay.escalation import Plan, Task, cheapest_plans, too_few
+from engine.evaluation.replay.escalation import EscalationPlan, TaskModel, cheapest_plans, too_few
 
 VERSION = 1
 _THRESHOLDS_SHOWN = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
-
-Json = dict[str, Any]
 
 
 def report_of(
@@ -22,8 +20,9 @@ def report_of(
     reference_price: float | None,
     unit: str,
     agreement: float,
-    task: Task | None,
+    task: TaskModel | None,
 ) -> Json:
+    """The report that --json prints."""
     names = [candidate.name for candidate in candidates]
     names = [f"{name} ({at})" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
     answers = [candidate.rows for candidate in candidates]
@@ -56,7 +55,7 @@ def _agreement(found: Agreement) -> Json:
     return vars(found) | {"curve": [point._asdict() for point in found.curve]}
 
 
-def _plan(plan: Plan, names: list[str], task: Task | None) -> Json:
+def _plan(plan: EscalationPlan, names: list[str], task: TaskModel | None) -> Json:
     return {
         "model": None if plan.candidate is None else names[plan.candidate],
         **plan.point._asdict(),
@@ -69,10 +68,11 @@ def _plan(plan: Plan, names: list[str], task: Task | None) -> Json:
 
 
 def print_report(report: Json) -> None:
+    """Print the report from `report_of` as tables and advice."""
     reference, candidates = report["reference"], report["candidates"]
     print_line(f"Agreement with {reference['name']}, on {reference['cases']:,} cases", "bold")
     for candidate in candidates:
-        rows = [("overall", candidate["overall"])] * (len(candidate["questions"]) > 1)
+        rows = [("overall", candidate["overall"])] if len(candidate["questions"]) > 1 else []
         print_line(f"{candidate['name']}, {_calibrated(candidate)}")
         print_table(
             ["question", "decisions", "agreement", "95% interval", "log loss", "ECE", "p50 ms", "p95 ms"],
@@ -128,19 +128,10 @@ def _print_plans(report: Json) -> None:
 
 
 def _plan_row(plan: Json) -> list[str]:
-    name, threshold = (
-        (plan["model"], str(plan["threshold"])) if plan["model"] else ("the reference alone", "-")
-    )
-    shares = [
-        f"{plan[key]:.3f}" for key in ("agreement", "least_agreement", "success") if plan[key] is not None
-    ]
-    return [
-        name,
-        threshold,
-        f"{plan['escalated']:.1%}",
-        *shares,
-        *(f"{plan[key]:.3g}" for key in ("cost", "most_cost")),
-    ]
+    model = [plan["model"], str(plan["threshold"])] if plan["model"] else ["the reference alone", "-"]
+    shares = [plan[key] for key in ("agreement", "least_agreement", "success") if plan[key] is not None]
+    costs = [f"{plan[key]:.3g}" for key in ("cost", "most_cost")]
+    return [*model, f"{plan['escalated']:.1%}", *(f"{share:.3f}" for share in shares), *costs]
 
 
 def _too_few(agreement: float) -> str:

@@ -1,4 +1,4 @@
-"""Tables and lines on a terminal, in which users' text stays text."""
+"""Tables and lines on a terminal. Users' text is never read as markup or control codes."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ _PIPED_WIDTH = 240  # so that a row stays one line
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *, names: int = 1) -> None:
-    """The first `names` columns are set to the left, and the rest, which hold figures, to the right."""
+    """Print a table. The first `names` columns align left, and the rest, which hold figures, right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for at, heading in enumerate(headings):
         table.add_column(Text(printable(heading)), overflow="fold", justify="left" if at < names else "right")
@@ -24,4 +24,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], *
 
 
 def print_line(text: str = "", style: str = "") -> None:
+    """Print one line, which is never wrapped."""
     Console().print(Text(printable(text), style), soft_wrap=True)

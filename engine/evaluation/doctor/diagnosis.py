@@ -1,4 +1,4 @@
-"""What the doctor measured, and what it makes of that."""
+"""The report of `doctor`: its measurements, and the faults and warnings that follow from them."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -13,8 +13,8 @@ MOST_BIAS = 0.25
 MOST_MEAN_DRIFT, MOST_WORST_DRIFT = 0.05, 0.25
 
 
-class Memory(BaseModel):
-    """In bytes."""
+class MemoryUse(BaseModel):
+    """Memory after the probes, in bytes."""
 
     weights: int
     process: int
@@ -30,7 +30,9 @@ class Parity(BaseModel):
     probability: float
 
 
-class Answers(BaseModel):
+class ProbeResults(BaseModel):
+    """How well the model answered the probes."""
+
     questions: int
     accuracy: float
     chance: float
@@ -41,27 +43,31 @@ class Answers(BaseModel):
 
 
 class Drift(BaseModel):
-    """Of each question's largest change in probability, from the unquantised model."""
+    """How far quantisation moves the answers: each question's largest change in a probability."""
 
     mean: float
     worst: float
 
 
 class Finding(BaseModel):
+    """A failed check. A fault is the engine's, and a warning is about the model."""
+
     level: Literal["warning", "fault"]
     check: str
     message: str
 
 
-class Report(BaseModel):
+class DoctorReport(BaseModel):
+    """What `doctor` prints. Its fields are the JSON format."""
+
     version: int = 1
     model: str
     device: str
     precision: str
     kernels: str
-    memory: Memory
+    memory: MemoryUse
     parity: Parity
-    answers: Answers
+    answers: ProbeResults
     drift: Drift | None = None
     drift_skipped: str | None = None  # why it could not be measured
 
@@ -69,9 +75,8 @@ class Report(BaseModel):
     @property
     def findings(self) -> list[Finding]:
         faults = [Finding(level="fault", check=check, message=text) for check, text in self._faults()]
-        return faults + [
-            Finding(level="warning", check=check, message=text) for check, text in self._warnings()
-        ]
+        warnings = [Finding(level="warning", check=check, message=text) for check, text in self._warnings()]
+        return faults + warnings
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -1,58 +1,81 @@
 """Measuring a loaded engine on the built-in probes."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import Any
 from uuid import uuid4
 
 import psutil
 import torch
 
-from engine.evaluation.doctor.diagnosis import Answers, Drift, Memory, Parity, Report
+from engine.core import Engine
+from engine.errors import EngineError
+from engine.evaluation.doctor.diagnosis import DoctorReport, Drift, MemoryUse, Parity, ProbeResults
 from engine.evaluation.doctor.probes import PROBES, Probe
 from engine.readout import read_answers
 from engine.schema import probabilities_of
 
-if TYPE_CHECKING:
-    from engine.core import Engine
-
-_PARITY_PROMPTS = 4  # each costs a whole prompt
+_PARITY_PROMPTS = 4  # few, because each is computed again in full
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _LabelLogits:
     """One prompt, and the forked pass's result for it."""
 
     tokens: list[int]
     labels: list[int]  # in the order of the question's options
     logits: torch.Tensor  # of the labels
-    mass: float  # of all that is read after this prompt, out of the whole vocabulary
+    mass: float  # the probability of this prompt's labels, in a softmax over the whole vocabulary
 
 
 @dataclass(frozen=True)
-class Asked:
-    """One question, before any calibration."""
+class ProbeAnswer:
+    """The uncalibrated answer to one question of a probe."""
 
     kind: str
-    readings: list[_Reading]
+    readings: list[_LabelLogits]
     probabilities: list[float]
     right: int
 
 
-def examine(engine: "Engine", asked: Sequence[Asked]) -> Report:
-    """`asked` is what `ask_probes` gave for this engine."""
+def check_model(name: str, options: dict[str, Any]) -> DoctorReport:
+    """Load a model with these options of `Engine.load` and measure it, with its drift if it is quantised."""
+    with Engine.load(name, **options) as engine:
+        asked = ask_probes(engine)
+        report = examine(engine, asked)
+    if not options.get("quantize"):
+        return report
+    del engine
+    gc.collect()  # so that the two models need not fit in memory together
+    # A calibration holds only for the precision that it was fitted at.
+    unquantized = {key: value for key, value in options.items() if key not in ("quantize", "calibration")}
+    try:
+        with Engine.load(name, **unquantized | {"tune": False}) as plain:
+            if plain.info.quantized:
+                report.drift_skipped = f"the checkpoint itself is in {plain.info.quantized}."
+            else:
+                report.drift = _drift(asked, ask_probes(plain))
+    except (EngineError, MemoryError, torch.OutOfMemoryError) as error:
+        report.drift_skipped = str(error) or "it does not fit in memory."
+    return report
+
+
+def examine(engine: Engine, asked: Sequence[ProbeAnswer]) -> DoctorReport:
+    """Measure parity and memory, and summarise `asked`, which `ask_probes` gave for this engine."""
     readings = [reading for question in asked for reading in question.readings]
-    return Report(
+    spread = readings[:: -max(len(readings) // _PARITY_PROMPTS, 1)]  # evenly spaced, from the last
+    return DoctorReport(
         model=engine.name,
         device=_device_name(engine.device),
         precision=engine.setup.precision,
         kernels=engine.kernels,
         memory=_memory(engine),
-        parity=_parity(engine, readings[:: -max(len(readings) // _PARITY_PROMPTS, 1)][:_PARITY_PROMPTS]),
-        answers=Answers(
+        parity=_parity(engine, spread[:_PARITY_PROMPTS]),
+        answers=ProbeResults(
             questions=len(asked),
             accuracy=fmean(map(_credit, asked)),
             chance=fmean(1 / len(question.probabilities) for question in asked),
@@ -64,12 +87,13 @@ def examine(engine: "Engine", asked: Sequence[Asked]) -> Report:
     )
 
 
-def ask_probes(engine: "Engine") -> list[Asked]:
-    scope = uuid4().hex  # nothing comes from the cache of an earlier run
+def ask_probes(engine: Engine) -> list[ProbeAnswer]:
+    """Ask every probe, keeping the logits of each prompt."""
+    scope = uuid4().hex  # a new cache scope, so that no prefix is reused from an earlier run
     return [question for probe in PROBES for question in _ask(engine, probe, scope)]
 
 
-def drift(quantized: Sequence[Asked], unquantized: Sequence[Asked]) -> Drift:
+def _drift(quantized: Sequence[ProbeAnswer], unquantized: Sequence[ProbeAnswer]) -> Drift:
     changes = [
         max(abs(p - q) for p, q in zip(ours.probabilities, theirs.probabilities, strict=True))
         for ours, theirs in zip(quantized, unquantized, strict=True)
@@ -77,7 +101,7 @@ def drift(quantized: Sequence[Asked], unquantized: Sequence[Asked]) -> Drift:
     return Drift(mean=fmean(changes), worst=max(changes))
 
 
-def _ask(engine: "Engine", probe: Probe, scope: str) -> list[Asked]:
+def _ask(engine: Engine, probe: Probe, scope: str) -> list[ProbeAnswer]:
     prompt = engine.prompter.encode(probe.request)
     prompts = [prompt.prefix + suffix for suffix in prompt.suffixes]
     rows = engine.next_token_logits(prompts, range(engine.vocab), scope=scope)
@@ -85,7 +109,7 @@ def _ask(engine: "Engine", probe: Probe, scope: str) -> list[Asked]:
     for tokens, labels in zip(prompts, prompt.labels, strict=True):
         read[tuple(tokens)].update(labels)  # one prompt may be read by its letters and by its words
     readings = (
-        _Reading(tokens, labels, row[labels], row.softmax(0)[list(read[tuple(tokens)])].sum().item())
+        _LabelLogits(tokens, labels, row[labels], row.softmax(0)[list(read[tuple(tokens)])].sum().item())
         for tokens, labels, row in zip(prompts, prompt.labels, rows, strict=True)
     )
     groups = [list(islice(readings, count)) for count in prompt.suffix_counts]
@@ -94,17 +118,17 @@ def _ask(engine: "Engine", probe: Probe, scope: str) -> list[Asked]:
     asked = []
     for answer, group, right in zip(answers.values(), groups, probe.right, strict=True):
         by_key = probabilities_of(answer)
-        asked.append(Asked(answer.type, group, list(by_key.values()), list(by_key).index(right)))
+        asked.append(ProbeAnswer(answer.type, group, list(by_key.values()), list(by_key).index(right)))
     return asked
 
 
-def _credit(question: Asked) -> float:
-    """A tie for the top shares the point."""
+def _credit(question: ProbeAnswer) -> float:
+    """1 for a right answer, shared among the options that tie for the top."""
     top = max(question.probabilities)
     return (question.probabilities[question.right] == top) / question.probabilities.count(top)
 
 
-def _first_option_bias(question: Asked) -> float:
+def _first_option_bias(question: ProbeAnswer) -> float:
     """The probability that the first label gets, less the share of readings in which it is right.
 
     The first reading lists the options as given. A score's may not, so this is not for scores.
@@ -116,8 +140,8 @@ def _first_option_bias(question: Asked) -> float:
     return fmean(reading.logits.softmax(0)[at].item() - (at == question.right) for reading, at in places)
 
 
-def _parity(engine: "Engine", readings: Sequence[_Reading]) -> Parity:
-    """Alone in a scope of its own, a prompt shares nothing."""
+def _parity(engine: Engine, readings: Sequence[_LabelLogits]) -> Parity:
+    """Compare forked logits with those of each prompt run alone, in a cache scope of its own."""
     pairs = [
         (r.logits, engine.next_token_logits([r.tokens], r.labels, scope=uuid4().hex)[0]) for r in readings
     ]
@@ -134,7 +158,7 @@ def _device_name(device: torch.device) -> str:
     return f"cpu (threads: {torch.get_num_threads()})" if device.type == "cpu" else str(device)
 
 
-def _memory(engine: "Engine") -> Memory:
+def _memory(engine: Engine) -> MemoryUse:
     if engine.device.type == "cuda":
         free, total = torch.cuda.mem_get_info(engine.device)
     elif engine.device.type == "mps":
@@ -144,4 +168,4 @@ def _memory(engine: "Engine") -> Memory:
         system = psutil.virtual_memory()
         free, total = system.available, system.total
     process = psutil.Process().memory_info().rss
-    return Memory(weights=engine.info.weight_bytes, process=process, device_free=free, device_total=total)
+    return MemoryUse(weights=engine.info.weight_bytes, process=process, device_free=free, device_total=total)

@@ -11,6 +11,8 @@ from engine.schema import Choice, Noul, Question, Request, Score, Text
 
 @dataclass(frozen=True)
 class Probe:
+    """A request with its right answers."""
+
     request: Request
     right: list[str]  # for each question, the key of its right option
 

@@ -1,11 +1,10 @@
 """From labelled answers to a calibration, keeping only what lowers the log loss on held-out states."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,41 +14,39 @@ from engine.evaluation.cases import Scored
 from engine.evaluation.fitting.scaling import (
     FOLDS,
     NO_FOLDS,
-    Fit,
+    Fitter,
     Kept,
-    Labels,
+    LabelledScores,
     Scaling,
     best_of,
     fit_bias,
     fit_temperature,
     fitted,
     held_out,
-    nothing,
+    no_scaling,
 )
-from engine.evaluation.fitting.thresholds import Bound, Outcomes
-from engine.evaluation.labelled import Labelled, labelled
+from engine.evaluation.fitting.thresholds import Bound, TopAnswers
+from engine.evaluation.labelled import Labelled, grouped, labelled
 from engine.evaluation.metrics import LEAST_PROBABILITY
 from engine.readout import softmax
 from engine.readout.calibration import WIDEST_GAP, Calibration, Entry, kind_of
 from engine.schema import Setup
 
-FEWEST_STATES = 10  # for a temperature
-FEWEST_OWN = 20  # for a bias, and for a wording to depart from a fit across wordings
-_BIAS_SPREADS = (0.25, 1.0)  # for options that are about equally common, and for those that are not
-
-_KeyT = TypeVar("_KeyT", bound=Hashable)
+FEWEST_STATES = 10  # to fit a temperature
+FEWEST_OWN = 20  # to fit a bias, or to give a wording its own fit in place of a shared one
+_BIAS_SPREADS = (0.25, 1.0)  # prior widths of a bias: for balanced options, and for unbalanced ones
 
 
 @dataclass(frozen=True)
-class Finding:
-    """About one wording that has enough labels, or else about all the others under one question id."""
+class QuestionFit:
+    """The result for one wording with enough labels, or else for all rarer wordings of one question id."""
 
     before: list[Scored]
-    after: list[Scored]  # each by a fit that was made and chosen with no label of its state
+    after: list[Scored]  # held out: each row is scaled by a fit that saw no label of its state
     kept: Kept
     threshold: float | None = None
     coverage: float | None = None  # the share of the test half that reached the threshold
-    needed: int | None = None  # labels that may yield a threshold; None without skill, or if none would
+    needed: int | None = None  # roughly how many labels a threshold would take, if more would help
 
     @property
     def question(self) -> str:
@@ -71,7 +68,7 @@ class Finding:
         rates = max(_log_shares(names), _log_shares([row.gold for row in self.after]), key=np.sum)
         after = Labelled(self.after)
         right = np.maximum(after.gold_probability, LEAST_PROBABILITY)
-        # Answers about one state are right or wrong together.
+        # Answers about one state are correlated, so the gains are summed by state.
         gains = np.bincount(after.states, np.log(right) - rates)
         n = len(gains)
         return n >= FEWEST_STATES and bool(np.mean(gains) > 2 * np.std(gains) / math.sqrt(n))
@@ -79,8 +76,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Fitted:
+    """A calibration, with what it does for each question."""
+
     calibration: Calibration
-    findings: list[Finding]
+    findings: list[QuestionFit]
     repeats: int  # labels left out because another has the same state and wording
 
 
@@ -92,14 +91,14 @@ def fit(
     *,
     across_wordings: bool = False,
 ) -> Fitted:
-    """`rows` hold the uncalibrated probabilities that `setup` gave. Those with no label are ignored.
+    """Fit a calibration to the uncalibrated answers that `setup` gave. Rows with no label are ignored.
 
     Each wording is fitted to its own labels alone. `across_wordings` also fits a temperature for each type
     and size of question, which applies to every wording with no fit of its own, labelled or not.
     """
     bound, given = Bound(max_error, confidence), labelled(rows)
-    distinct = list(map(_one_of, _group(given, lambda row: (row.state_hash, row.wording)).values()))
-    kinds = _group(distinct, lambda row: kind_of(row.type, len(row.options)))
+    distinct = list(map(_one_of, grouped(given, lambda row: (row.state_hash, row.wording)).values()))
+    kinds = grouped(distinct, lambda row: kind_of(row.type, len(row.options)))
     if (most := max(map(_states, kinds.values()), default=0)) < FEWEST_STATES:
         raise SettingError(f"too few labels: a calibration needs {FEWEST_STATES} labelled states, not {most}")
     fitting = _Fitting(bound)
@@ -131,28 +130,32 @@ def calibrated(rows: Iterable[Scored], calibration: Calibration) -> list[Scored]
 
 
 def fewest_for_threshold(bound: Bound) -> int:
-    """Labels of one wording: a half to fit, and a half to test."""
+    """The fewest labels of one wording that can earn a threshold: half to fit, and half to test."""
     return 2 * max(bound.fewest, FEWEST_OWN)
 
 
 class _Fitting:
+    """Collects a calibration's entries and the result for each question."""
+
     def __init__(self, bound: Bound) -> None:
         self.temperatures: dict[str, float] = {}
         self.entries: dict[str, Entry] = {}
-        self.findings: list[Finding] = []
+        self.findings: list[QuestionFit] = []
         self._bound = bound
-        self._rank: dict[str, int] = {}  # by state, among the labels being fitted; it gives their folds
+        self._rank: dict[str, int] = {}  # of each state being fitted; its fold is its rank modulo FOLDS
 
     def fit_wordings(self, rows: list[Scored]) -> None:
+        """Fit each wording to its own labels alone."""
         rare, common = _rare_and_common(rows, FEWEST_STATES)
         for members in rare:
-            self.findings.append(Finding(members, members, "nothing"))
+            self.findings.append(QuestionFit(members, members, "nothing"))
         for members in common:
-            self._rank = _shuffled(members)
-            self._fit_wording(members, nothing)
+            self._rank = _state_ranks(members)
+            self._fit_wording(members, no_scaling)
 
     def fit_kind(self, kind: str, rows: list[Scored]) -> None:
-        self._rank = _shuffled(rows)
+        """Fit a temperature shared by one type and size of question, then each common wording's own."""
+        self._rank = _state_ranks(rows)
         rare, common = _rare_and_common(rows, FEWEST_OWN)
         # A common wording can have a temperature of its own, so it should not set that of the rest.
         pooled = [row for members in rare for row in members]
@@ -164,50 +167,51 @@ class _Fitting:
         for members in common:
             self._fit_wording(members, shared)
 
-    def _fit_wording(self, rows: list[Scored], shared: Fit) -> None:
+    def _fit_wording(self, rows: list[Scored], shared: Fitter) -> None:
         rows.sort(key=lambda row: self._rank[row.state_hash])
         labels = self._labels(rows)
         self.findings.append(self._with_threshold(rows, labels) or self._from_all(rows, labels, shared))
 
-    def _fit_shared(self, rows: list[Scored]) -> Fit:
+    def _fit_shared(self, rows: list[Scored]) -> Fitter:
         if _states(rows) < FEWEST_STATES:
-            return nothing
+            return no_scaling
         labels = self._labels(rows)
-        return best_of(labels, [nothing], [fitted(partial(fit_temperature, kept="type temperature"), labels)])
+        temperature = fitted(partial(fit_temperature, kept="type temperature"), labels)
+        return best_of(labels, [no_scaling], [temperature])
 
-    def _with_threshold(self, rows: list[Scored], labels: Labels) -> Finding | None:
-        """Fit to half of the labels, and test thresholds on the rest. The type's temperature saw both halves.
+    def _with_threshold(self, rows: list[Scored], labels: LabelledScores) -> QuestionFit | None:
+        """Fit to half of the labels, and test thresholds on the other half.
 
-        If no threshold passes, the caller fits again to all labels. That cannot add a wrong threshold, so
-        labels are held back only when they buy one.
+        The shared temperature is not a candidate, because it saw both halves. If no threshold passes, the
+        caller fits again to all labels, so labels are held back only when that earns a threshold.
         """
         if len(rows) < fewest_for_threshold(self._bound):
             return None
         half = len(rows) // 2
         first, second = labels[:half], labels[half:]
-        choice = best_of(first, [nothing], _own_fits(first))
+        choice = best_of(first, [no_scaling], _own_fits(first))
         scaling = choice(NO_FOLDS)
         predicted = scaling.predict(second)
-        test = Outcomes.of(predicted, second.gold)
-        threshold = self._bound.threshold(Outcomes.of(scaling.predict(first), first.gold), test)
+        test = TopAnswers.of(predicted, second.gold)
+        threshold = self._bound.threshold(TopAnswers.of(scaling.predict(first), first.gold), test)
         if threshold is None:
             return None
         self._store(rows[0], scaling, threshold)
-        after = _answering(rows, np.concatenate([_foreseen(choice, first), predicted]))
-        return Finding(rows, after, scaling.kept, threshold, float(np.mean(test.top >= threshold)))
+        after = _with_probabilities(rows, np.concatenate([_held_out_answers(choice, first), predicted]))
+        return QuestionFit(rows, after, scaling.kept, threshold, float(np.mean(test.top >= threshold)))
 
-    def _from_all(self, rows: list[Scored], labels: Labels, shared: Fit) -> Finding:
-        choice = best_of(labels, [shared, nothing], _own_fits(labels))
+    def _from_all(self, rows: list[Scored], labels: LabelledScores, shared: Fitter) -> QuestionFit:
+        choice = best_of(labels, [shared, no_scaling], _own_fits(labels))
         if (scaling := choice(NO_FOLDS)).kept != shared(NO_FOLDS).kept:
             self._store(rows[0], scaling)
         return self._without_threshold(rows, labels, choice)
 
-    def _without_threshold(self, rows: list[Scored], labels: Labels, choice: Fit) -> Finding:
-        predicted = _foreseen(choice, labels)
-        finding = Finding(rows, _answering(rows, predicted), choice(NO_FOLDS).kept)
+    def _without_threshold(self, rows: list[Scored], labels: LabelledScores, choice: Fitter) -> QuestionFit:
+        predicted = _held_out_answers(choice, labels)
+        finding = QuestionFit(rows, _with_probabilities(rows, predicted), choice(NO_FOLDS).kept)
         if finding.wordings > 1 or not finding.skill:
             return finding
-        if not (size := self._bound.test_size(Outcomes.of(predicted, labels.gold))):
+        if not (size := self._bound.test_size(TopAnswers.of(predicted, labels.gold))):
             return finding
         needed = max(2 * size, fewest_for_threshold(self._bound), 1.5 * len(rows))
         return replace(finding, needed=10 * math.ceil(needed / 10))
@@ -218,43 +222,43 @@ class _Fitting:
             id=row.question, temperature=scaling.temperature, bias=bias, threshold=threshold
         )
 
-    def _labels(self, rows: list[Scored]) -> Labels:
+    def _labels(self, rows: list[Scored]) -> LabelledScores:
         scores = np.full((len(rows), max(len(row.options) for row in rows)), -np.inf)
         for at, row in enumerate(rows):
             scores[at, : len(row.options)] = _scores(row)
         folds = [self._rank[row.state_hash] % FOLDS for row in rows]
-        return Labels(scores, np.array([row.gold for row in rows]), np.array(folds))
+        return LabelledScores(scores, np.array([row.gold for row in rows]), np.array(folds))
 
 
 def _one_of(repeats: list[Scored]) -> Scored:
-    """Where repeats disagree, the first would be no fair draw from a file that is sorted by label."""
-    return (
-        repeats[0] if len(repeats) == 1 else min(repeats, key=lambda row: digest([row.state_hash, row.case]))
-    )
+    """Pick by hash among rows that repeat a state. The first would be biased in a file sorted by label."""
+    if len(repeats) == 1:
+        return repeats[0]
+    return min(repeats, key=lambda row: digest([row.state_hash, row.case]))
 
 
 def _rare_and_common(rows: list[Scored], fewest: int) -> tuple[list[list[Scored]], list[list[Scored]]]:
     """The rows of wordings with under `fewest` labels, by question id, and the other rows, by wording."""
     counts = Counter(row.wording for row in rows)
-    rare = _group((row for row in rows if counts[row.wording] < fewest), lambda row: row.question)
-    common = _group((row for row in rows if counts[row.wording] >= fewest), lambda row: row.wording)
+    rare = grouped((row for row in rows if counts[row.wording] < fewest), lambda row: row.question)
+    common = grouped((row for row in rows if counts[row.wording] >= fewest), lambda row: row.wording)
     return list(rare.values()), list(common.values())
 
 
-def _shuffled(rows: list[Scored]) -> dict[str, int]:
-    """Each state's rank in an order that owes nothing to the labels or to the order of the file."""
+def _state_ranks(rows: list[Scored]) -> dict[str, int]:
+    """Each state's rank in a pseudo-random order, independent of the labels and of the file's order."""
     return {state: rank for rank, state in enumerate(sorted({row.state_hash for row in rows}, key=digest))}
 
 
-def _own_fits(labels: Labels) -> list[Fit]:
+def _own_fits(labels: LabelledScores) -> list[Fitter]:
     spreads = _BIAS_SPREADS if len(labels) >= FEWEST_OWN else ()
     biases = [fitted(partial(fit_bias, spread=spread), labels) for spread in spreads]
     return [fitted(fit_temperature, labels), *biases]
 
 
-def _foreseen(choice: Fit, labels: Labels) -> np.ndarray:
-    """Where the file changes nothing, what some folds would have changed is of no interest."""
-    return held_out(nothing if choice(NO_FOLDS).kept == "nothing" else choice, labels)
+def _held_out_answers(choice: Fitter, labels: LabelledScores) -> np.ndarray:
+    """Held-out log probabilities. If the final fit changes nothing, neither do those of the folds."""
+    return held_out(no_scaling if choice(NO_FOLDS).kept == "nothing" else choice, labels)
 
 
 def _log_shares(values: Sequence[Hashable]) -> np.ndarray:
@@ -267,17 +271,10 @@ def _scores(row: Scored) -> list[float]:
     return [math.log(max(probability, floor)) for probability in row.probabilities]
 
 
-def _answering(rows: list[Scored], predicted: np.ndarray) -> list[Scored]:
+def _with_probabilities(rows: list[Scored], predicted: np.ndarray) -> list[Scored]:
     padded = zip(rows, np.exp(predicted), strict=True)
     return [replace(row, probabilities=values[: len(row.options)].tolist()) for row, values in padded]
 
 
 def _states(rows: list[Scored]) -> int:
     return len({row.state_hash for row in rows})
-
-
-def _group(rows: Iterable[Scored], key: Callable[[Scored], _KeyT]) -> dict[_KeyT, list[Scored]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups

@@ -11,7 +11,7 @@ from scipy.optimize import minimize, minimize_scalar
 FOLDS = 5
 _LOG_RANGE = (-np.log(100), np.log(100))  # of a temperature
 _LOG_SPREAD = 1.5  # of the prior on a temperature's logarithm
-_LEAST_GAIN = 1.0  # nats over all held-out labels; chance alone often gains less
+_LEAST_GAIN = 1.0  # nats over all held-out labels; a smaller gain is often chance
 
 Kept = Literal["nothing", "type temperature", "temperature", "bias"]
 Folds = frozenset[int]
@@ -19,7 +19,9 @@ NO_FOLDS: Folds = frozenset()
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelledScores:
+    """Labelled answers as arrays, with their cross-validation folds."""
+
     scores: np.ndarray  # [labels, options] log probabilities; -inf pads a question with fewer options
     gold: np.ndarray  # [labels]
     fold: np.ndarray  # [labels], the same for all labels of a state
@@ -51,31 +53,36 @@ class Labels:
 
 @dataclass(frozen=True)
 class Scaling:
+    """scores / temperature + bias. `kept` names the kind of fit, as the report shows it."""
+
     kept: Kept = "nothing"
     temperature: float = 1.0
     bias: np.ndarray | None = None
 
-    def predict(self, labels: Labels) -> np.ndarray:
+    def predict(self, labels: LabelledScores) -> np.ndarray:
         """Log probabilities [labels, options]."""
         return _log_softmax(labels.scores / self.temperature + (0 if self.bias is None else self.bias))
 
 
-Fit = Callable[[Folds], Scaling]
-"""A way to a scaling that uses no label of the given folds, either to fit or to choose."""
+Fitter = Callable[[Folds], Scaling]
+"""Given the folds to hide, returns a scaling that was fitted and selected without their labels."""
 
 
-def nothing(hidden: Folds) -> Scaling:
+def no_scaling(hidden: Folds) -> Scaling:
+    """The fitter that changes nothing."""
     return Scaling()
 
 
-def fitted(fitter: Callable[[Labels], Scaling], labels: Labels) -> Fit:
-    return cache(lambda hidden: fitter(labels.without(hidden)))
+def fitted(solve: Callable[[LabelledScores], Scaling], labels: LabelledScores) -> Fitter:
+    """A fitter that runs `solve` on the folds that are not hidden, once for each set of them."""
+    return cache(lambda hidden: solve(labels.without(hidden)))
 
 
-def best_of(labels: Labels, free: Sequence[Fit], own: Sequence[Fit]) -> Fit:
-    """The lowest held-out loss, where a fit in `own` must win by _LEAST_GAIN.
+def best_of(labels: LabelledScores, free: Sequence[Fitter], own: Sequence[Fitter]) -> Fitter:
+    """Select the fitter with the lowest held-out loss. One in `own` must win by _LEAST_GAIN.
 
-    The choice is itself a `Fit`, so holding it out nests the folds, and its luck does not count as skill.
+    The selection is itself a `Fitter`, so holding it out is nested cross-validation, and a lucky selection
+    does not count as skill.
     """
 
     def choose(hidden: Folds) -> Scaling:
@@ -86,7 +93,7 @@ def best_of(labels: Labels, free: Sequence[Fit], own: Sequence[Fit]) -> Fit:
     return cache(choose)
 
 
-def held_out(fit: Fit, labels: Labels, hidden: Folds = NO_FOLDS) -> np.ndarray:
+def held_out(fit: Fitter, labels: LabelledScores, hidden: Folds = NO_FOLDS) -> np.ndarray:
     """Log probabilities [labels, options], each from a scaling that saw no label of its state."""
     predicted = np.empty_like(labels.scores)
     for fold in set(labels.fold.tolist()):
@@ -94,7 +101,8 @@ def held_out(fit: Fit, labels: Labels, hidden: Folds = NO_FOLDS) -> np.ndarray:
     return predicted
 
 
-def fit_temperature(labels: Labels, kept: Kept = "temperature") -> Scaling:
+def fit_temperature(labels: LabelledScores, kept: Kept = "temperature") -> Scaling:
+    """The temperature with the least log loss, under a log-normal prior."""
     targets, real = labels.targets(), np.isfinite(labels.scores)
 
     def objective(log_temperature: float) -> float:
@@ -104,21 +112,21 @@ def fit_temperature(labels: Labels, kept: Kept = "temperature") -> Scaling:
     return Scaling(kept, float(np.exp(minimize_scalar(objective, bounds=_LOG_RANGE).x)))
 
 
-def fit_bias(labels: Labels, spread: float) -> Scaling:
+def fit_bias(labels: LabelledScores, spread: float) -> Scaling:
     """A temperature and a bias. `spread` is the prior's standard deviation for one option's offset.
 
     Scores are split into the model's mean leaning and each state's departure from it, and each part gets a
     factor. So one number undoes a strong leaning, however many options there are and however few labels
     each has, and the offsets need cover only what is left:
 
-        logits = departure / temperature + kept * leaning + offsets
+        logits = departure / temperature + factor * leaning + offsets
     """
     if not len(labels):
         return Scaling()
     centred = labels.scores - labels.scores.mean(1, keepdims=True)
     leaning = centred.mean(0)
     departure, targets = centred - leaning, labels.targets()
-    # The parameters are log(temperature), kept - 1 and the offsets: all zero changes nothing.
+    # The parameters are log(temperature), factor - 1 and the offsets: all zero changes nothing.
     precision = np.array([_LOG_SPREAD, 1.0, *[spread] * len(leaning)]) ** -2
 
     def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
@@ -136,7 +144,7 @@ def fit_bias(labels: Labels, spread: float) -> Scaling:
 
 
 def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Not through BLAS, whose threads cost more than they save here."""
+    """A dot product that avoids BLAS, whose threads cost more than they save here."""
     return float(np.einsum("i,i", a.ravel(), b.ravel()))
 
 

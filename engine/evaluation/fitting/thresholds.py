@@ -15,12 +15,12 @@ from scipy.special import bdtr, bdtrik
 from engine.errors import SettingError
 
 _STEP = 1e-6  # thresholds lie on this grid
-_POWER = 0.8  # the chance of a pass that an estimate of the labels needed aims at
-_FEWEST_SEEN = 10  # answers above a threshold, to estimate anything from them
+_POWER = 0.8  # the statistical power that `test_size` aims at
+_FEWEST_SEEN = 10  # `test_size` ignores a threshold that fewer answers reach
 
 
-class Outcomes(NamedTuple):
-    """Of independent answers: one for each state."""
+class TopAnswers(NamedTuple):
+    """The top probability of each answer, and whether it was wrong. No two answers share a state."""
 
     top: np.ndarray  # [answers] the top probability
     wrong: np.ndarray  # [answers] bool
@@ -50,11 +50,14 @@ class Bound:
 
     @property
     def fewest(self) -> int:
-        """Accepted answers that show the bound when none is wrong."""
+        """The fewest accepted answers that can prove the bound, if none of them is wrong."""
         return math.ceil(math.log1p(-self.confidence) / math.log1p(-self.max_error))
 
-    def threshold(self, plan: Outcomes, test: Outcomes) -> float | None:
-        """The lowest threshold that `test` shows to hold. Nothing in `test` may have shaped the answers."""
+    def threshold(self, plan: TopAnswers, test: TopAnswers) -> float | None:
+        """The lowest threshold that passes on `test`, among candidates taken from `plan`.
+
+        The scaling must have been fitted without `test`.
+        """
         candidates, counts, errors = _forecast(plan)
         # Start where a pass is likeliest: a higher threshold accepts too few, a lower one too many errors.
         margin = (self.max_error * counts - errors) / np.sqrt(counts)
@@ -65,10 +68,10 @@ class Bound:
         passed = int(np.logical_and.accumulate(passes).sum())
         return float(candidates[passed - 1]) if passed else None
 
-    def test_size(self, seen: Outcomes) -> int | None:
+    def test_size(self, seen: TopAnswers) -> int | None:
         """Roughly how many test labels would yield a threshold; None if the surest answers fall short."""
         candidates, counts, errors = _forecast(seen)
-        # The best of many candidates is a lucky one, so it gets no credit for beating its own promise.
+        # The best of many candidates is partly luck, so assume at least the errors its probabilities imply.
         rates = np.maximum(errors, seen.accepted(candidates, 1 - seen.top)[1]) / counts
         sizes = np.ceil(self.fewest * 1.1 ** np.arange(50)).astype(int)
         allowed = np.floor(bdtrik(1 - self.confidence, sizes, self.max_error))
@@ -78,9 +81,9 @@ class Bound:
         return math.ceil(needed.min()) if likely.any() else None
 
 
-def _forecast(seen: Outcomes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _forecast(seen: TopAnswers) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Candidate thresholds from high to low, how many answers each accepts, and the errors to expect."""
     # A step below each answer, so that rounding cannot put the same answer under its threshold later.
     candidates = np.unique(np.round((np.floor(seen.top / _STEP) - 1) * _STEP, 6))[::-1]
-    # The errors seen are noisy, and those that the probabilities promise may be biased.
+    # Average the observed errors, which are noisy, with those the probabilities imply, which may be biased.
     return candidates, *seen.accepted(candidates, (seen.wrong + 1 - seen.top) / 2)

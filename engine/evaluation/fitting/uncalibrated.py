@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from engine.datafiles.table import listed
+from engine.deciders.decider import Decider
 from engine.errors import SettingError
 from engine.evaluation.cases import Answered, Case, logged_answers
 from engine.evaluation.labelled import labelled
@@ -14,14 +14,11 @@ from engine.readout import softmax
 from engine.readout.calibration import Calibration
 from engine.schema import Setup
 
-if TYPE_CHECKING:
-    from engine.deciders.decider import Decider
-
 log = logging.getLogger(__name__)
 
 
-def asked(decider: "Decider", cases: Sequence[Case]) -> tuple[list[Answered], Setup]:
-    """The decider's answers to the cases."""
+def asked(decider: Decider, cases: Sequence[Case]) -> tuple[list[Answered], Setup]:
+    """Ask the decider, and return its answers with their setup. Calibrated replies are refused."""
     _setup_of(run_cases(decider, cases[:1], resume=False))  # so that a refusal comes before the long run
     answers = run_cases(decider, cases)
     return answers, _setup_of(answers)
@@ -30,7 +27,10 @@ def asked(decider: "Decider", cases: Sequence[Case]) -> tuple[list[Answered], Se
 def logged(
     cases: Sequence[Case], number: int | None = None, old: Calibration | None = None
 ) -> tuple[list[Answered], Setup]:
-    """The answers that receipts recorded, with `old` undone. Of several setups `number` picks one, from 1."""
+    """The answers that receipts recorded, with the calibration `old` undone, and their setup.
+
+    If the receipts hold several setups, `number` picks one, counting from 1.
+    """
     answers = logged_answers(cases)
     if old is not None:
         if all(answer.calibration not in old.by_digest for answer in answers):
@@ -66,11 +66,11 @@ def logged(
 
 
 def _undone(answer: Answered, old: Calibration) -> list[Answered]:
-    """In two parts: a calibrated question was written in the calibration's own prompt, which may be older."""
+    """Undo `old`. The rows that it applied to come apart, since they used its prompt, which may be older."""
     if (applied := old.by_digest.get(answer.calibration or "")) is None:
         return [answer]
     undone, left_alone = [], []
-    for row in answer.rows:  # the file decides, as receipts from 0.1.0 have no flag for each answer
+    for row in answer.rows:  # ask the calibration, since receipts from 0.1.0 flag no single answer
         if applied.applies_to_wording(row.wording, row.type, len(row.options)):
             scores = applied.undo_wording(row.wording, row.type, row.probabilities)
             undone.append(replace(row, probabilities=softmax(scores), calibrated=False))

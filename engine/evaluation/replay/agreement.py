@@ -3,20 +3,18 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
+from engine.deciders.decider import Decider
 from engine.errors import SettingError
 from engine.evaluation import metrics
 from engine.evaluation.cases import Answered, Case, Scored, logged_answers, rows_of, with_states
 from engine.evaluation.intervals import rate
 from engine.evaluation.labelled import Labelled, labelled
-from engine.evaluation.replay.escalation import Point, escalation_curve
+from engine.evaluation.replay.escalation import CurvePoint, escalation_curve
 from engine.evaluation.run import run_cases
-
-if TYPE_CHECKING:
-    from engine.deciders.decider import Decider
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +29,7 @@ class Reference:
 
     @classmethod
     def of(cls, cases: Sequence[Case], *, gold: bool = False) -> Self:
-        """The logged answers; the labels if there are none, or if `gold` is set."""
+        """Take the logged answers as the reference, or the labels if there are none or `gold` is set."""
         stated = with_states(cases)
         answers = [] if gold else logged_answers(stated)
         if answers:
@@ -60,8 +58,8 @@ class Agreement:
     ece: float
     latency_p50: float | None  # in seconds, of the whole requests that held these decisions
     latency_p95: float | None
-    curve: list[Point]
-    calibrated: bool  # all of these answers
+    curve: list[CurvePoint]
+    calibrated: bool  # whether all of these answers were
 
     @classmethod
     def of(cls, rows: Labelled, seconds: list[float | None]) -> Self:
@@ -75,6 +73,8 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Candidate:
+    """One decider's results against the reference."""
+
     name: str
     seconds: float  # per decision
     rows: Labelled  # its answers, with the reference's as their gold
@@ -82,10 +82,11 @@ class Candidate:
     questions: dict[str, Agreement]
 
 
-def replay(decider: "Decider", reference: Reference) -> Candidate:
+def replay(decider: Decider, reference: Reference) -> Candidate:
+    """Put the reference's cases to a decider, and measure how far it agrees."""
     answers = run_cases(decider, reference.cases)
     if (seconds := _seconds_per_decision(answers)) is None:
-        # Only a state's first request is timed, and here that was the warm-up.
+        # Only a state's first request is timed, and the only state here was used to warm up.
         seconds = _seconds_per_decision(run_cases(decider, reference.cases[:1], resume=False)) or 0.0
     by_question: dict[str, tuple[list[Scored], list[float | None]]] = {}
     for answer in answers:
@@ -104,7 +105,7 @@ def replay(decider: "Decider", reference: Reference) -> Candidate:
 
 
 def _picks(rows: list[Scored]) -> dict[str, int]:
-    """A tie, such as every answer of the null decider, gives nothing to agree with."""
+    """Each question's top option. Ties, such as all of the null decider's answers, are left out."""
     return {row.question: row.predicted for row in rows if row.probabilities.count(row.top) == 1}
 
 

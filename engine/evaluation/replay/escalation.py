@@ -1,4 +1,4 @@
-"""What is gained by sending unsure answers to a reference, and the cheapest way to gain enough."""
+"""Escalating unsure answers to the reference: the agreement it gains, and the cheapest plan that suffices."""
 
 import math
 from bisect import bisect_left
@@ -12,7 +12,7 @@ from engine.evaluation.labelled import Labelled
 from engine.evaluation.metrics import Rows, risk_coverage
 
 
-class Point(NamedTuple):
+class CurvePoint(NamedTuple):
     """Answers whose top probability is below `threshold` go to the reference, and so agree with it."""
 
     threshold: float
@@ -20,10 +20,10 @@ class Point(NamedTuple):
     agreement: float
 
 
-def escalation_curve(rows: Rows) -> list[Point]:
+def escalation_curve(rows: Rows) -> list[CurvePoint]:
     """A point for each distinct top probability, lowest first. A row's gold is the reference's answer."""
     columns = (column[::-1].tolist() for column in risk_coverage(rows))
-    return [Point(top, 1 - kept, 1 - kept * wrong) for top, kept, wrong in zip(*columns, strict=True)]
+    return [CurvePoint(top, 1 - kept, 1 - kept * wrong) for top, kept, wrong in zip(*columns, strict=True)]
 
 
 def _roundest(low: float, high: float) -> float:
@@ -33,7 +33,7 @@ def _roundest(low: float, high: float) -> float:
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskModel:
     """A task's success rate is `reference_success - penalty * decisions * (1 - agreement)`."""
 
     reference_success: float
@@ -55,7 +55,7 @@ class Task:
 
 
 def fit_penalty(reference_success: float, decisions: float, runs: Iterable[tuple[float, float]]) -> float:
-    """Least squares through the reference's own point. A run is its (agreement, success rate)."""
+    """Fit `TaskModel.penalty` to (agreement, success rate) runs: least squares through the reference."""
     points = [(decisions * (1 - agreement), reference_success - success) for agreement, success in runs]
     moment = sum(disagreements * loss for disagreements, loss in points)
     if moment <= 0:
@@ -65,11 +65,11 @@ def fit_penalty(reference_success: float, decisions: float, runs: Iterable[tuple
     return moment / sum(disagreements**2 for disagreements, _ in points)
 
 
-class Plan(NamedTuple):
-    """`least_agreement` and `most_cost` are the unfavourable ends of 95% intervals."""
+class EscalationPlan(NamedTuple):
+    """A candidate and its threshold. `least_agreement` and `most_cost` are ends of 95% intervals."""
 
     candidate: int | None  # None for the reference alone
-    point: Point
+    point: CurvePoint
     least_agreement: float
     cost: float  # per decision
     most_cost: float
@@ -83,7 +83,7 @@ def too_few(rows: Rows, agreement: float) -> bool:
 
 def cheapest_plans(
     candidates: Sequence[Rows], prices: Sequence[float], reference_price: float | None, agreement: float
-) -> list[Plan]:
+) -> list[EscalationPlan]:
     """Each candidate's cheapest way that is shown to reach `agreement`, and the reference alone.
 
     A candidate is paid for every decision, and the reference for those escalated. If the reference has no
@@ -92,7 +92,9 @@ def cheapest_plans(
     """
     plans = []
     if reference_price is not None:
-        plans.append(Plan(None, Point(math.inf, 1.0, 1.0), 1.0, reference_price, reference_price))
+        plans.append(
+            EscalationPlan(None, CurvePoint(math.inf, 1.0, 1.0), 1.0, reference_price, reference_price)
+        )
     for at, (rows, price) in enumerate(zip(candidates, prices, strict=True)):
         if plan := _cheapest_plan(at, Labelled.of(rows), price, reference_price, agreement):
             plans.append(plan)
@@ -102,13 +104,13 @@ def cheapest_plans(
 
 def _cheapest_plan(
     candidate: int, rows: Labelled, price: float, reference_price: float | None, agreement: float
-) -> Plan | None:
+) -> EscalationPlan | None:
     if too_few(rows, agreement):
         return None
     curve = escalation_curve(rows)[: 1 if reference_price is None else None]
     states, tops, agrees = rows.states, rows.top, rows.hits
 
-    def least_agreement(point: Point) -> float:
+    def least_agreement(point: CurvePoint) -> float:
         return rate(agrees | (tops < point.threshold), states).low or 0.0
 
     # Agreement only grows with the threshold, so trying many needs no correction for luck.
@@ -117,8 +119,10 @@ def _cheapest_plan(
         return None
     point = curve[step]
     if not step:
-        return Plan(candidate, point._replace(threshold=0.0), least_agreement(point), price, price)
+        return EscalationPlan(candidate, point._replace(threshold=0.0), least_agreement(point), price, price)
     most_escalated = rate(tops < point.threshold, states).high or 1.0
     cost, most_cost = (price + share * (reference_price or 0) for share in (point.escalated, most_escalated))
     threshold = _roundest(curve[step - 1].threshold, point.threshold)
-    return Plan(candidate, point._replace(threshold=threshold), least_agreement(point), cost, most_cost)
+    return EscalationPlan(
+        candidate, point._replace(threshold=threshold), least_agreement(point), cost, most_cost
+    )

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from engine.evaluation.intervals import Estimate
-from engine.evaluation.report.summary import Report, Source, Summary
+from engine.evaluation.report.summary import AnswerSource, EvalReport, Summary
 
 
 class Figure(NamedTuple):
+    """How one of a summary's figures is presented."""
+
     key: str  # in Summary.figures
     title: str
     meaning: str
@@ -35,39 +37,48 @@ SECTIONS = {
 
 
 def value(figure: Figure, estimate: Estimate) -> str:
+    """The figure's value, or a dash if it is undefined."""
     return "-" if estimate.value is None else _number(figure, estimate.value)
 
 
 def interval(figure: Figure, estimate: Estimate) -> str:
+    """The figure's interval, without leading zeros."""
     if estimate.low is None or estimate.high is None:
         return "too few" if figure.key == "coverage" else ""
-    return "\N{EN DASH}".join(
-        _number(figure, x).replace("0.", ".", x < 1) for x in (estimate.low, estimate.high)
-    )
+    ends = _number(figure, estimate.low), _number(figure, estimate.high)
+    return "\N{EN DASH}".join(end[1:] if end.startswith("0.") else end for end in ends)
 
 
-def summaries(report: Report) -> list[Summary]:
-    """A table's rows. One question needs no total."""
+def percent(share: float) -> str:
+    """A share that the user gave, without rounding it: 5%, or 2.5%."""
+    return f"{100 * share:g}%"
+
+
+def summaries(report: EvalReport) -> list[Summary]:
+    """A table's rows: the total, unless there is only one question, and then each question."""
     return report.questions if len(report.questions) == 1 else [report.overall, *report.questions]
 
 
-def extent(report: Report) -> str:
+def extent(report: EvalReport) -> str:
+    """How many answers and states the report covers."""
     overall = report.overall
     return f"{_counted(overall.answers, 'labelled answer')} about {_counted(overall.states, 'state')}"
 
 
-def source(source: Source) -> str:
+def source(source: AnswerSource) -> str:
+    """A line about one model that answered."""
     setup = [f"{name} {value}" for name, value in (source.setup or {}).items()]
     uncalibrated = "not calibrated for some or all questions" if source.calibration else "not calibrated"
     facts = [_counted(source.cases, "case"), *setup, "calibrated" if source.calibrated else uncalibrated]
     return f"{source.model}: {', '.join(facts)}"
 
 
-def footnotes(report: Report) -> list[str]:
+def footnotes(report: EvalReport) -> list[str]:
+    """The notes under the tables."""
     overall = report.overall
     notes = [
         "Ranges are 95% intervals that take each state as one sample.",
-        f"Coverage allows {100 * report.error_budget:g}% errors at the best threshold for these cases. "
+        f"Coverage allows {percent(report.error_budget)} errors at the best threshold for these cases. "
         "For a threshold that holds on new ones, use `calibrate`.",
     ]
     if overall.latency_p95_ms is not None:
@@ -83,8 +94,8 @@ def _number(figure: Figure, number: float) -> str:
 
 
 def _milliseconds(number: float) -> str:
-    return f"{number:.{int(number < 10)}f}"
+    return f"{number:.1f}" if number < 10 else f"{number:.0f}"
 
 
 def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,34 +1,32 @@
 """Whether a choice changes when its options are listed in another order.
 
-The wire fixes a noul's sides, and a reversed score is another question, so only choices are reordered.
+A noul's sides have a fixed order, and a reversed score is another question, so only choices are reordered.
 """
 
 import random
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from engine.deciders.decider import Decider
 from engine.evaluation.cases import Answered, Case
 from engine.evaluation.run import answer_cases
 from engine.schema import Choice, Request
-
-if TYPE_CHECKING:
-    from engine.deciders.decider import Decider
 
 Flips = dict[str, bool]  # by question id
 
 
 def run_with_flips(
-    decider: "Decider", cases: Sequence[Case], *, resume: bool = True
+    decider: Decider, cases: Sequence[Case], *, resume: bool = True
 ) -> tuple[list[Answered], list[Flips]]:
     """Each case's answer, and which of its labelled choices flipped."""
-    asked = _WithTwins(cases)
+    asked = _WithReordered(cases)
     answers: dict[int, Answered] = {}
     again: dict[int, dict[str, str]] = {}
     for at, answer in answer_cases(decider, asked, resume=resume):
-        number, is_twin = asked.places[at]
-        if is_twin:
+        number, is_reordered = asked.places[at]
+        if is_reordered:
             again[number] = _choices(answer)
         else:
             answers[number] = answer
@@ -39,26 +37,27 @@ def run_with_flips(
     return [answers[number] for number in range(len(cases))], flips
 
 
-class _WithTwins(Sequence[Case]):
-    """All that is asked. A twin follows its case, so that an engine computes their state once.
+class _WithReordered(Sequence[Case]):
+    """The cases, each followed by its reordered copy so that the copy's state is still in the prefix cache.
 
-    Twins are made when they are read: with many options no two are alike, and all would fill the memory.
+    Copies are made on access: with many options no two are alike, so holding them all would fill memory.
     """
 
     def __init__(self, cases: Sequence[Case]) -> None:
         self.places = [
-            (number, is_twin)
+            (number, is_reordered)
             for number, case in enumerate(cases)
-            for is_twin in ((False, True) if _movable(case) else (False,))
+            for is_reordered in ((False, True) if _movable(case) else (False,))
         ]
-        self._cases, self._twin = cases, lru_cache(maxsize=1)(lambda number: reordered(cases[number]))
+        self._cases = cases
+        self._reordered = lru_cache(maxsize=1)(lambda number: reordered(cases[number]))
 
     def __len__(self) -> int:
         return len(self.places)
 
     def __getitem__(self, at: Any) -> Any:
-        number, is_twin = self.places[at]
-        return self._twin(number) if is_twin else self._cases[number]
+        number, is_reordered = self.places[at]
+        return self._reordered(number) if is_reordered else self._cases[number]
 
 
 def reordered(case: Case) -> Case | None:
@@ -82,7 +81,10 @@ def _movable(case: Case) -> dict[str, Choice]:
 
 
 def _moved(question: Choice, seeded: random.Random) -> dict:
-    """One random cycle. Reversal would show nothing in a decider that averages an order and its reverse."""
+    """The options in one random cycle (Sattolo's algorithm), so that every option moves.
+
+    Reversing them would show nothing in a decider that averages an order and its reverse.
+    """
     options = list(question.criteria.items())
     for at in range(len(options) - 1, 0, -1):
         other = seeded.randrange(at)

@@ -9,21 +9,21 @@ from engine.errors import SettingError
 from engine.evaluation.labelled import Labelled, by_question
 from engine.evaluation.metrics import Rows
 from engine.evaluation.report import captions, plots
-from engine.evaluation.report.summary import Report
+from engine.evaluation.report.summary import EvalReport
 
 PLOTTED_QUESTIONS = 100
 
 
 def check_destination(path: Path, inputs: Inputs) -> None:
-    """Refuse before a long run what would fail after it, or would overwrite a file of another kind."""
+    """Raise SettingError, before a long run, if the page could not be written after it."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"the report's name should end in .html, and {path} does not")
     check_output(path, replaces=_is_report, inputs=inputs)
 
 
-def write_page(path: Path, report: Report, rows: Rows) -> None:
-    """A new file is for its owner only, because it quotes states."""
-    write_output(path, render_page(report, rows), replaces=_is_report, private=True)
+def write_page(path: Path, report: EvalReport, rows: Rows) -> None:
+    """Write the page. A new file is readable by its owner only, because it quotes states."""
+    write_output(path, _render(report, rows), replaces=_is_report, private=True)
 
 
 def _is_report(path: Path) -> bool:
@@ -31,7 +31,7 @@ def _is_report(path: Path) -> bool:
         return " · forkscore eval</title>".encode() in file.read(2**15)
 
 
-def render_page(report: Report, rows: Rows) -> str:
+def _render(report: EvalReport, rows: Rows) -> str:
     rows = Labelled.of(rows)
     groups = by_question(rows)
     each = [

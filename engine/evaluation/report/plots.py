@@ -27,14 +27,13 @@ class _Axes:
         return round(BOTTOM - value / self.most * (BOTTOM - TOP), 1)
 
     def line(self, kind: str, points: list[tuple[float, float]]) -> str:
-        return (
-            f'<polyline class="{kind}" points="{" ".join(f"{self.x(x)},{self.y(y)}" for x, y in points)}"/>'
-        )
+        path = " ".join(f"{self.x(x)},{self.y(y)}" for x, y in points)
+        return f'<polyline class="{kind}" points="{path}"/>'
 
     def dot(self, x: float, y: float, radius: float, hint: str) -> str:
         return f'<circle cx="{self.x(x)}" cy="{self.y(y)}" r="{radius:.1f}"><title>{hint}</title></circle>'
 
-    def around(self, marks: list[str]) -> str:
+    def svg(self, marks: list[str]) -> str:
         grid = []
         for x in np.linspace(0, 1, 6).tolist():
             y = x * self.most
@@ -51,16 +50,18 @@ class _Axes:
 
 
 def reliability_plot(rows: Rows) -> str:
+    """Accuracy against top probability, with a dot for each bin."""
     axes, bins = _Axes("top probability", "accuracy"), metrics.reliability(rows)
     fullest = max(each.answers for each in bins)
     marks = [axes.line("guide", [(0, 0), (1, 1)]), axes.line("curve", [(b.top, b.accuracy) for b in bins])]
     for answers, top, accuracy in bins:
         hint = f"{answers:,} answered at {top:.0%}, {accuracy:.0%} right"
         marks.append(axes.dot(top, accuracy, max(10 * (answers / fullest) ** 0.5, 2), hint))
-    return axes.around(marks)
+    return axes.svg(marks)
 
 
 def risk_plot(rows: Rows, budget: float) -> str:
+    """Error rate against coverage, marking the most that can be accepted within `budget`."""
     threshold, coverage, risk = metrics.risk_coverage(rows)
     most = next((top for top in (0.1, 0.25, 0.5) if max(risk.max(), budget) <= top), 1.0)
     axes = _Axes("share of answers accepted", "errors among them", most)
@@ -73,4 +74,4 @@ def risk_plot(rows: Rows, budget: float) -> str:
     for at in sorted({*best, len(risk) - 1}):
         hint = f"from {threshold[at]:.3f}: {coverage[at]:.0%} accepted, {risk[at]:.1%} of them wrong"
         marks.append(axes.dot(coverage[at], risk[at], 5 if at in best else 2.5, hint))
-    return axes.around(marks)
+    return axes.svg(marks)

@@ -3,24 +3,16 @@
 import heapq
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.evaluation import metrics
+from engine.evaluation import intervals, metrics
 from engine.evaluation.cases import Answered, Scored
-from engine.evaluation.intervals import (
-    LEAST_STATES,
-    Estimate,
-    bootstrap,
-    calibration_error,
-    fewest_states,
-    median,
-    rate,
-)
+from engine.evaluation.intervals import Estimate, bootstrap, calibration_error, fewest_states, median, rate
 from engine.evaluation.labelled import Labelled, by_question, labelled
 from engine.evaluation.report.flips import Flips
 
@@ -31,6 +23,8 @@ EXCERPT_CHARS = 400
 
 @dataclass(frozen=True)
 class Summary:
+    """The figures of one question, or of all together."""
+
     question: str | None  # None for all questions together
     type: str | None
     answers: int
@@ -42,7 +36,7 @@ class Summary:
 
 
 @dataclass(frozen=True)
-class Source:
+class AnswerSource:
     """A model that answered, and how it was set up."""
 
     model: str
@@ -54,6 +48,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Mistake:
+    """A wrong answer, with excerpts of its case."""
+
     case: str
     line: int
     question: str
@@ -66,10 +62,12 @@ class Mistake:
 
 
 @dataclass(frozen=True)
-class Report:
+class EvalReport:
+    """What `eval` prints. Its fields are the JSON format."""
+
     file: str
     error_budget: float
-    sources: list[Source]
+    sources: list[AnswerSource]
     notes: list[str]
     overall: Summary
     questions: list[Summary]
@@ -91,15 +89,15 @@ def build_report(
     flips: Sequence[Flips] | None = None,
     error_budget: float = metrics.ERROR_BUDGET,
     notes: Sequence[str] = (),
-) -> Report:
-    """At least one row must have a label. `flips` has one entry per answer."""
+) -> EvalReport:
+    """Measure the answers, of which at least one must have a label. `flips` has one entry per answer."""
     items = [
         _Item(row, answer, flipped.get(row.question))
         for answer, flipped in zip(answers, flips or [{}] * len(answers), strict=True)
         for row in labelled(answer.rows)
     ]
     overall = _summary(items, error_budget)
-    groups = by_question(item.row for item in items)
+    groups = by_question([item.row for item in items])
     questions = []
     for (name, kind), members in groups.items():
         summary = overall if len(groups) == 1 else _summary([items[at] for at in members], error_budget)
@@ -107,18 +105,19 @@ def build_report(
     wrong = (item for item in items if item.row.predicted != item.row.gold)
     mistakes = [_mistake(item) for item in heapq.nlargest(MISTAKES, wrong, lambda item: item.row.top)]
     sources = _sources(answers)
+    notes = [*notes, *_caveats(answers, {name for name, _ in groups}, sources)]
+    return EvalReport(file, error_budget, sources, notes, overall, questions, mistakes)
+
+
+def _caveats(answers: Sequence[Answered], scored: set[str], sources: list[AnswerSource]) -> Iterator[str]:
     asked = dict.fromkeys(row.question for answer in answers for row in answer.rows)
-    scored = {name for name, _ in groups}
     if unlabelled := [name for name in asked if name not in scored]:
-        notes = [*notes, f"No case has a label for: {_excerpt(', '.join(unlabelled))}."]
-    raw = dict.fromkeys(
-        item.row.question for item in items if item.answer.calibration and not item.row.calibrated
-    )
-    if raw:
-        notes = [*notes, f"The calibration has no fit for answers to: {_excerpt(', '.join(raw))}."]
+        yield f"No case has a label for: {_excerpt(', '.join(unlabelled))}."
+    with_calibration = (row for answer in answers if answer.calibration for row in labelled(answer.rows))
+    if raw := dict.fromkeys(row.question for row in with_calibration if not row.calibrated):
+        yield f"The calibration has no fit for answers to: {_excerpt(', '.join(raw))}."
     if len(sources) > 1:
-        notes = [*notes, f"The figures pool {len(sources)} models or setups."]
-    return Report(file, error_budget, sources, list(notes), overall, questions, mistakes)
+        yield f"The figures pool {len(sources)} models or setups."
 
 
 def _summary(items: list[_Item], error_budget: float) -> Summary:
@@ -147,20 +146,20 @@ def _summary(items: list[_Item], error_budget: float) -> Summary:
 
 
 def _coverage(rows: Labelled, error_budget: float) -> Estimate:
-    """It has no interval exactly where the states are too few to show that errors are within the budget."""
+    """Coverage, which lacks an interval only if the states are too few to show that the budget holds."""
     coverage, fewest = partial(metrics.coverage, budget=error_budget), fewest_states(1 - error_budget)
-    if fewest is None or rows.states.max() + 1 < max(fewest, LEAST_STATES):
+    if fewest is None or rows.states.max() + 1 < max(fewest, intervals.LEAST_STATES):
         return Estimate(float(coverage(rows)))
     estimate = bootstrap(coverage, rows)
     return replace(estimate, low=estimate.value, high=estimate.value) if estimate.low is None else estimate
 
 
-def _sources(answers: Sequence[Answered]) -> list[Source]:
+def _sources(answers: Sequence[Answered]) -> list[AnswerSource]:
     counts = Counter(
         (answer.model, answer.setup, answer.calibrated, answer.calibration) for answer in answers
     )
     return [
-        Source(model, setup.model_dump() if setup else None, calibrated, calibration, cases)
+        AnswerSource(model, setup.model_dump() if setup else None, calibrated, calibration, cases)
         for (model, setup, calibrated, calibration), cases in counts.most_common()
     ]
 
@@ -184,7 +183,7 @@ def _mistake(item: _Item) -> Mistake:
 
 
 def _excerpt(value: Any) -> str:
-    """Both ends, because a conversation's last turn is usually the one in question."""
+    """Shorten by cutting out the middle: a conversation's last turn is usually the one in question."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     half = EXCERPT_CHARS // 2
     return text if len(text) <= EXCERPT_CHARS else f"{text[:half]} … {text[-half:]}"
