@@ -123,6 +123,7 @@ def test_fp8_is_never_misread(change, message, tmp_path):
         Engine.load(save(tmp_path, plain, tensors, **FP8))
 
 
+@pytest.mark.slow
 def test_importing_bitsandbytes_fetches_no_kernel():
     script = """
 import platform, sys, types, torch

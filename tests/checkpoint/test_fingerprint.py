@@ -134,6 +134,7 @@ def test_the_hubs_files_are_not_read_and_match_a_copy(model, tmp_path, reads):
     assert from_hub == of(model)
 
 
+@pytest.mark.hub
 def test_a_real_download_is_named_by_its_hash():
     path = ModelFiles.find(SMOL).source.folder / WEIGHTS
     assert file_hash(path) == filehash._read_hash(path)

@@ -1,6 +1,5 @@
 """Getting a model from the hub or its cache: offline, in part, by revision, and when the hub fails."""
 
-# ruff: noqa: F811
 import json
 import shutil
 import socket
@@ -17,17 +16,7 @@ from engine.cli.inputs.cluster import pinned
 from engine.deciders.decider import open_decider
 from engine.errors import SettingError
 from engine.files import ModelFiles, load_prompter
-from tests.prompt.test_decision_files import (  # noqa: F401
-    LORA,
-    TUNED,
-    base,
-    checkpoints,
-    put,
-    text_of,
-    under,
-    weights_among,
-)
-from tests.support.mock_hub import fake_hub  # noqa: F401
+from tests.support.tuned import LORA, TUNED, put, text_of, under, weights_among
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -82,6 +71,7 @@ def test_what_is_cached_needs_no_request(hub, go_silent, names, caplog):
     assert (hub.requests, caplog.messages) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_command_answers_from_the_cache_behind_a_dead_socks_proxy(hub, closed_port, monkeypatch):
     ModelFiles.find("org/base")
     hub.requests.clear()
@@ -177,6 +167,7 @@ def finish_lookups():
             thread.join(10)
 
 
+@pytest.mark.slow
 def test_a_silent_hub_is_waited_for_once_and_heard_when_it_returns(hub, base, go_silent, monkeypatch, caplog):
     fill_as_transformers(hub.publish("org/tuned", TUNED, like=base))
     hub.forget_listings()

@@ -10,9 +10,8 @@ from engine.checkpoint.config_keys import refuse_unknown_keys
 from engine.checkpoint.hub import Repo
 from engine.checkpoint.source import ModelSource
 from engine.checkpoint.unsupported import refuse_unreadable
-from tests.checkpoint.test_published import MODELS
-from tests.prompt.test_decision_files import LORA, TUNED, base, checkpoints, put, weights_among  # noqa: F401
-from tests.support.mock_hub import fake_hub  # noqa: F401
+from tests.support.published import MODELS
+from tests.support.tuned import LORA, TUNED, put, weights_among
 
 BLOCKS = {"attention": {"full_attention": "block_bidirectional", "linear_attention": "causal"}}
 # Changes to config.json, further files, and what the refusal says.
@@ -137,6 +136,7 @@ def test_a_published_config_passes_until_a_key_is_added(name, tmp_path):
         check(tmp_path, with_text(stored, **added) if "text_config" in stored else stored | added)
 
 
+@pytest.mark.slow
 def test_what_transformers_saves_passes_for_every_family(tmp_path):
     refused, checked = {}, 0
     for family in sorted(MODEL_FOR_CAUSAL_LM_MAPPING._model_mapping.keys() & set(CONFIG_MAPPING.keys())):

@@ -19,7 +19,7 @@ import typesafe_sdk
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.shapes import random_model, shape_config
-from engine import Choice, Engine, Noul, Score
+from engine import Choice, Engine, Noul, Score, files
 from engine.errors import (
     BusyError,
     NumericalError,
@@ -29,11 +29,13 @@ from engine.errors import (
     UnavailableError,
 )
 from engine.model.decoder import Decoder
+from engine.prompt import Prompter
 from engine.prompt.tokenizing.encoder import TextEncoder
 from engine.readout.calibration import Calibration
 from engine.schema import parse_request
 from tests.conftest import SMOL
 from tests.support.models import HYBRID, TINY, TOKEN_IDS, VOCAB, forked_prompts, tiny, unforked
+from tests.support.tuned import checkpoints  # noqa: F401
 
 STATE = {"note": "Water is pooling under the sink"}
 QUESTIONS = {
@@ -63,6 +65,12 @@ def load_tiny(folder, model=None, **options):
     return Engine.load(folder, device="cpu", **{"dtype": "float32"} | options)
 
 
+@pytest.fixture(scope="module")
+def bytewise(checkpoints):  # noqa: F811
+    with Engine.load(checkpoints["hybrid"], device="cpu", dtype="float32", tune=False) as engine:
+        yield engine
+
+
 class Gate:
     """Holds the device thread inside its next pass."""
 
@@ -78,6 +86,7 @@ class Gate:
         monkeypatch.setattr(Decoder, "forward", held)
 
 
+@pytest.mark.hub
 def test_answers_are_transformers_label_probabilities(smol):
     prompt = smol.prompter.encode(parse_request({"state": STATE, "questions": QUESTIONS}))
     whole = [prompt.prefix + suffix for suffix in prompt.suffixes]
@@ -96,14 +105,15 @@ def test_answers_are_transformers_label_probabilities(smol):
     assert reply.usage.input_tokens == len({tuple(p[: end + 1]) for p in whole for end in range(len(p))})
 
 
-def test_an_answer_depends_on_no_id_sibling_order_or_question_class(smol):
-    together = probabilities(smol.system_one(STATE, QUESTIONS))
-    assert_same(probabilities(smol.system_one(STATE, dict(reversed(QUESTIONS.items())))), together)
+def test_an_answer_depends_on_no_id_sibling_order_or_question_class(bytewise):
+    together = probabilities(bytewise.system_one(STATE, QUESTIONS))
+    assert_same(probabilities(bytewise.system_one(STATE, dict(reversed(QUESTIONS.items())))), together)
     wire = {"type": "noul", "instructions": "Is something leaking?"}
     for question in (wire, typesafe_sdk.Noul(instructions=wire["instructions"])):
-        assert_same(probabilities(smol.system_one(STATE, {"x": question})), {"x": together["leak"]})
+        assert_same(probabilities(bytewise.system_one(STATE, {"x": question})), {"x": together["leak"]})
 
 
+@pytest.mark.hub
 def test_an_answer_depends_on_no_earlier_request(smol):
     paragraph = "The tenant wrote to the agent about the kitchen. " * 8
     x, y = paragraph + "All is dry.", paragraph + "The floor is under water."
@@ -115,32 +125,35 @@ def test_an_answer_depends_on_no_earlier_request(smol):
     assert first.nouls["leak"].noul != other.nouls["leak"].noul
 
 
+@pytest.mark.hub
 def test_every_one_of_many_options_gets_a_probability(smol):
     reply = smol.system_one("", {"q": Choice(criteria={f"c{i}": None for i in range(40)})})
     values = probabilities(reply)["q"]
     assert len(values) == 40 and min(values) > 0 and sum(values) == pytest.approx(1)
 
 
-def test_many_is_lazy_ordered_and_batched(smol):
+def test_many_is_lazy_ordered_and_batched(bytewise):
     def request(i):
         return {"state": f"Order {i}", "questions": {f"q{i}": Noul(instructions="Late?")}}
 
-    drawn, before = count(), smol.stats()
-    replies = smol.system_one_many(map(request, drawn))
+    drawn, before = count(), bytewise.stats()
+    replies = bytewise.system_one_many(map(request, drawn))
     first = list(islice(replies, 12))
     replies.close()
     assert [list(reply.answers) for reply in first] == [[f"q{i}"] for i in range(12)]
     assert next(drawn) < 200
-    assert smol.stats()["passes"] - before["passes"] < 8
-    assert_same(probabilities(first[7]), probabilities(smol.answer(request(7))))
+    assert bytewise.stats()["passes"] - before["passes"] < 8
+    assert_same(probabilities(first[7]), probabilities(bytewise.answer(request(7))))
 
 
-def test_many_answers_what_came_before_a_bad_request(smol):
-    replies = smol.system_one_many([{"state": "x", "questions": QUESTIONS}, {"state": "x", "questions": {}}])
+def test_many_answers_what_came_before_a_bad_request(bytewise):
+    replies = bytewise.system_one_many(
+        [{"state": "x", "questions": QUESTIONS}, {"state": "x", "questions": {}}]
+    )
     assert next(replies).answers.keys() == QUESTIONS.keys()
     with pytest.raises(RequestError):
         next(replies)
-    replies = smol.system_one_many(
+    replies = bytewise.system_one_many(
         map(json.loads, ['{"state": "", "questions": {"q": {"type": "noul", "instructions": "?"}}}', "{"])
     )
     assert list(next(replies).answers) == ["q"]
@@ -148,9 +161,16 @@ def test_many_answers_what_came_before_a_bad_request(smol):
         next(replies)
 
 
-def test_the_async_call_gives_the_same_answer(smol):
-    reply = asyncio.run(smol.asystem_one(STATE, QUESTIONS))
-    assert_same(probabilities(reply), probabilities(smol.system_one(STATE, QUESTIONS)))
+def test_the_async_call_gives_the_same_answer(bytewise):
+    reply = asyncio.run(bytewise.asystem_one(STATE, QUESTIONS))
+    assert_same(probabilities(reply), probabilities(bytewise.system_one(STATE, QUESTIONS)))
+
+
+def test_the_prompt_writer_is_built_once(checkpoints, monkeypatch):  # noqa: F811
+    built = []
+    monkeypatch.setattr(files, "Prompter", lambda *a, **k: built.append(Prompter(*a, **k)) or built[-1])
+    with Engine.load(checkpoints["llama"], device="cpu", tune=False) as engine:
+        assert built == [engine.prompter] and engine.prompter.context == engine.context
 
 
 def test_half_precision_logits_do_not_tie(tmp_path):
@@ -230,23 +250,23 @@ def test_a_failed_device_fails_its_calls_and_says_so(tmp_path, monkeypatch):
         assert "illegal memory access" in engine.unavailable
 
 
-def test_a_call_keeps_the_calibration_that_it_began_with(tmp_path, monkeypatch, smol):
-    monkeypatch.setattr(smol, "_calibrated", None)  # puts the shared engine back afterwards
-    first, second = (Calibration(setup=smol.setup, temperatures={"noul:2": t}) for t in (2.0, 3.0))
-    foreign = Calibration(setup=smol.setup.model_copy(update={"precision": "float16"}))
+def test_a_call_keeps_the_calibration_that_it_began_with(tmp_path, monkeypatch, bytewise):
+    monkeypatch.setattr(bytewise, "_calibrated", None)  # puts the shared engine back afterwards
+    first, second = (Calibration(setup=bytewise.setup, temperatures={"noul:2": t}) for t in (2.0, 3.0))
+    foreign = Calibration(setup=bytewise.setup.model_copy(update={"precision": "float16"}))
     for name, calibration in {"first": first, "second": second, "foreign": foreign}.items():
         calibration.save(tmp_path / name)
-    smol.load_calibration(tmp_path / "first")
+    bytewise.load_calibration(tmp_path / "first")
     gate, questions = Gate(monkeypatch), {"leak": QUESTIONS["leak"]}
     with ThreadPoolExecutor(1) as pool:
-        call = pool.submit(smol.system_one, "A pipe has burst", questions)
+        call = pool.submit(bytewise.system_one, "A pipe has burst", questions)
         gate.entered.wait()
-        smol.load_calibration(tmp_path / "second")
+        bytewise.load_calibration(tmp_path / "second")
         gate.open.set()
     assert call.result().x_calibration == first.digest
     with pytest.raises(SettingError, match="precision"):
-        smol.load_calibration(tmp_path / "foreign")
-    assert smol.system_one("A pipe has burst", questions).x_calibration == second.digest
+        bytewise.load_calibration(tmp_path / "foreign")
+    assert bytewise.system_one("A pipe has burst", questions).x_calibration == second.digest
 
 
 def test_closing_finishes_the_calls_under_way(tmp_path, monkeypatch):
@@ -267,6 +287,7 @@ def test_importing_the_engine_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
+@pytest.mark.hub
 def test_a_growing_conversation_recomputes_little_and_shares_its_policy(tmp_path):
     AutoTokenizer.from_pretrained(SMOL).save_pretrained(tmp_path)
     sizes = TINY | HYBRID | {"vocab_size": 49152, "max_position_embeddings": 8192}
@@ -290,12 +311,13 @@ def test_a_growing_conversation_recomputes_little_and_shares_its_policy(tmp_path
                 held = len(engine.prompter.encode(request).prefix)
 
 
-def test_a_bad_scope_is_refused_and_harms_nothing(smol):
+def test_a_bad_scope_is_refused_and_harms_nothing(bytewise):
     with pytest.raises(RequestError, match="scope"):
-        smol.next_token_logits([[1]], [0], scope=42)
-    assert smol.next_token_logits([[1]], [0], scope="\ud800").shape == (1, 1)
+        bytewise.next_token_logits([[1]], [0], scope=42)
+    assert bytewise.next_token_logits([[1]], [0], scope="\ud800").shape == (1, 1)
 
 
+@pytest.mark.hub
 def test_a_cancelled_call_stops_tokenising(smol, monkeypatch):
     started, resume, batches = threading.Event(), threading.Event(), []
     spell_out = TextEncoder._spell_out
@@ -318,6 +340,7 @@ def test_a_cancelled_call_stops_tokenising(smol, monkeypatch):
     assert len(batches) == 1
 
 
+@pytest.mark.slow
 def test_a_thread_that_outlives_the_main_one_is_answered_and_the_process_ends(tmp_path):
     tiny("llama").save_pretrained(tmp_path)
     script = f"""

@@ -18,6 +18,8 @@ from engine.schema.prompt_choices import DEFAULT_CHOICES
 from engine.tokens import TokenTree, shared_length
 from tests.support.qwen_vocab import qwen_folder
 
+pytestmark = pytest.mark.hub  # the Qwen vocabulary is downloaded
+
 WET = Noul(instructions="Is it wet?")
 TRADES = Choice(instructions="Who comes?", criteria={"roof": "Tiles", "pipes": None, "wiring": None})
 HARM = Score(instructions="How bad?", criteria=["dry", "damp", "flooded"])
