@@ -6,7 +6,6 @@ python examples/retry_or_stop.py [DECIDER]    # default: $FORKSCORE_MODEL
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from unittest.mock import Mock
 
 from engine import Noul
 from engine.harness import Decider, Gate, open_decider
@@ -37,9 +36,21 @@ def run(gate: Gate, step: Callable[[], str]) -> str:
     return f"stopped after attempt {attempt}: {failures[-1]}"
 
 
+def upload(*failures: OSError) -> Callable[[], str]:
+    """A pretend step, which raises each of `failures` before it works."""
+    pending = iter(failures)
+
+    def step() -> str:
+        if failure := next(pending, None):
+            raise failure
+        return "uploaded"
+
+    return step
+
+
 def main(spec: str | None = None) -> None:
-    flaky = Mock(side_effect=[TimeoutError("the connection timed out"), "uploaded"])
-    hopeless = Mock(side_effect=PermissionError("this account may not write to the bucket"))
+    flaky = upload(TimeoutError("the connection timed out"))
+    hopeless = upload(*[PermissionError("this account may not write to the bucket")] * ATTEMPTS)
     with closing(open_decider(spec)) as decider:
         gate = stop_gate(decider)
         print(run(gate, flaky))

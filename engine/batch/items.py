@@ -23,6 +23,8 @@ class Item:
 
 @dataclass(frozen=True)
 class Input:
+    """The input file and how to read it. Each method reads it from the start."""
+
     path: Path
     questions: Questions | None = None
     reading: Reading = DEFAULT_READING

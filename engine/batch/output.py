@@ -6,13 +6,13 @@ import zlib
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import compress, count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from engine.batch.record import VERSION, Record, Sources, read_record, record_path, write_record
+from engine.batch.record import VERSION, RunRecord, Sources, read_record, record_path, write_record
 from engine.batch.replies import OPENING, Line, Origin, changes, encode_id, encode_line, origin_in
 from engine.datafiles import log
 from engine.datafiles.output import write_output
@@ -24,7 +24,9 @@ _MISSING = -1
 
 
 @dataclass
-class Tally:
+class RowCounts:
+    """The rows that have a line in the output, and how many of those lines are errors."""
+
     rows: int = 0
     errors: int = 0
 
@@ -34,7 +36,7 @@ class Tally:
 
 
 class RowIndex:
-    """What a line of replies is checked against, in a few bytes for each row of the input."""
+    """Each input row's line number, validity and id checksum, to check the output's lines against."""
 
     def __init__(self) -> None:
         self.lines, self.usable, self._ids = array("q"), bytearray(), array("I")
@@ -53,26 +55,26 @@ class RowIndex:
             raise LookupError(line)
         return at
 
-    def has_id(self, at: int, identity: object) -> bool:
-        return self._ids[at] == _checksum(identity)
+    def has_id(self, at: int, row_id: object) -> bool:
+        return self._ids[at] == _checksum(row_id)
 
 
 class Output:
-    """Call `recall`, `begin`, `add`, then `finish`. Nothing changes until `begin` has made its check."""
+    """The locked file of replies. Call `recall`, `begin`, `add`, `finish`. `begin` is the first to write."""
 
     def __init__(self, path: Path, rows: RowIndex) -> None:
-        self.path, self.tally = path, Tally()
+        self.path, self.counts = path, RowCounts()
         self._rows, self._starts = rows, array("q", [_MISSING]) * len(rows)  # of each row's line, in bytes
         self._file = self._locked()
-        self._record: Record | None = None
+        self._record: RunRecord | None = None
         self._origin: Origin | None = None  # of the lines already there
-        self._is_tidy = self._in_order = True
+        self._is_compact = self._in_order = True  # compact: `_rewrite` would drop nothing
         self._last = _MISSING  # the row of the file's last line
 
     def recall(self, sources: Sources) -> bytes:
         """Match the lines already there with their rows. Returns, for each row, whether to ask it."""
-        record, self._sources = read_record(record_path(self.path)), sources
-        self._record = record
+        self._sources = sources
+        self._record = record = read_record(record_path(self.path))
         if self._file.seek(0, os.SEEK_END):
             if record is None:
                 raise self._refusal(f"exists, and no {record_path(self.path).name} shows that batch wrote it")
@@ -91,6 +93,7 @@ class Output:
         return waiting
 
     def begin(self, origin: Origin) -> None:
+        """Refuse a decider other than the one that began the file, then drop the lines to be asked again."""
         if self._origin is not None and (changed := changes(self._origin, origin)):
             is_old = self._record is not None and self._record.forkscore_batch < VERSION
             if is_old and self._origin.get("prompt") != origin.get("prompt"):
@@ -99,12 +102,12 @@ class Output:
                     "for the same model. That release can still finish it"
                 )
             raise self._refusal(f"was begun with a different {changed}")
-        if not self._is_tidy:
+        if not self._is_compact:
             self._rewrite()
-        self._save(Record(sources=self._sources, origin=self._origin or origin, tables=self.tables))
+        self._save(RunRecord(sources=self._sources, origin=self._origin or origin, tables=self.tables))
 
     def add(self, line: Line) -> None:
-        """The reply to the next row that was still to ask."""
+        """Append the reply to the next row that has none."""
         self._place(next(self._waiting), log.append(self._file, line.text), line.failed)
 
     def finish(self) -> None:
@@ -113,7 +116,7 @@ class Output:
         os.fsync(self._file.fileno())
 
     def replies(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """With each row's position, in the order of the rows."""
+        """Yield each row's position and reply, in the order of the rows."""
         for at, start in enumerate(self._starts):
             if start != _MISSING:
                 self._file.seek(start)
@@ -152,7 +155,7 @@ class Output:
             if not ("error" in fields and self._rows.usable[at]):  # a malformed row would fail the same way
                 self._place(at, entry.start, "error" in fields)
                 kept_bytes += entry.size + 1
-        self._is_tidy = version == VERSION and kept_bytes == self._file.seek(0, os.SEEK_END)
+        self._is_compact = version == VERSION and kept_bytes == self._file.seek(0, os.SEEK_END)
 
     def _answers(self, fields: dict[str, Any], at: int) -> bool:
         """Whether this run can have written these fields for that row."""
@@ -165,10 +168,10 @@ class Output:
     def _place(self, at: int, start: int, failed: bool) -> None:
         self._in_order, self._last = self._in_order and at > self._last, at
         self._starts[at] = start
-        self.tally.add(failed)
+        self.counts.add(failed)
 
     def _rewrite(self) -> None:
-        """Keep only the lines that count, in the order of the rows."""
+        """Put the lines in the order of the rows, without torn lines or errors that are to be retried."""
         starts, self._last = self._starts[:], _MISSING
 
         def lines() -> Iterator[bytes]:
@@ -184,7 +187,7 @@ class Output:
         replaced.close()
         self._starts, self._in_order = starts, True
 
-    def _save(self, record: Record) -> None:
+    def _save(self, record: RunRecord) -> None:
         if record != self._record:
             write_record(record_path(self.path), record)
             self._record = record
@@ -206,17 +209,17 @@ class Output:
 
 @contextmanager
 def open_output(path: Path, rows: RowIndex) -> Iterator[Output]:
+    """Open and lock the file of replies, creating it if need be."""
     is_new = not path.exists()
     output = Output(path, rows)
     try:
-        yield output
+        with closing(output):
+            yield output
     except BaseException:
-        output.close()
         if is_new and path.exists() and not path.stat().st_size:  # a refused run leaves nothing behind
             path.resolve().unlink()
         raise
-    output.close()
 
 
-def _checksum(identity: object) -> int:
-    return zlib.crc32(encode_id(identity).encode())
+def _checksum(row_id: object) -> int:
+    return zlib.crc32(encode_id(row_id).encode())

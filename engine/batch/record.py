@@ -19,14 +19,16 @@ _MAX_BYTES = 2**16
 
 
 class Sources(BaseModel):
-    """Digests."""
+    """Digests of what a run reads, which must be the same when it resumes."""
 
     input: str
     questions: str | None
     reading: str | None = None  # None if the options change nothing
 
 
-class Record(BaseModel):
+class RunRecord(BaseModel):
+    """The contents of a `.run` file."""
+
     forkscore_batch: int = VERSION
     sources: Sources
     origin: Origin
@@ -40,7 +42,7 @@ def sources_of(source: Input) -> Sources:
 
 
 def _reading(source: Input) -> str | None:
-    """Of the options that change the states. Another --id-column shows in the lines themselves."""
+    """A digest of the options that change the states. A changed --id-column shows in the lines' ids."""
     named: list[str] | list[int] = list(source.reading.state_columns)
     if named and (columns := source.rows().columns):
         is_default = columns.state == take_column(dict(enumerate(columns.header)), "state")
@@ -53,7 +55,7 @@ def record_path(replies: Path) -> Path:
     return Path(f"{replies.resolve()}.run")
 
 
-def read_record(path: Path) -> Record | None:
+def read_record(path: Path) -> RunRecord | None:
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return None
     in_the_way = SettingError(f"{path} is in the way of this run's record. Choose another --out")
@@ -63,7 +65,7 @@ def read_record(path: Path) -> Record | None:
         data = file.read(_MAX_BYTES)
     try:
         if (version := json.loads(data)["forkscore_batch"]) in (1, VERSION):
-            return Record.model_validate_json(data)
+            return RunRecord.model_validate_json(data)
     except (ValueError, LookupError, TypeError, RecursionError):
         raise in_the_way from None
     raise SettingError(
@@ -71,5 +73,5 @@ def read_record(path: Path) -> Record | None:
     )
 
 
-def write_record(path: Path, record: Record) -> None:
+def write_record(path: Path, record: RunRecord) -> None:
     write_output(path, record.model_dump_json() + "\n", replaces=lambda old: read_record(old) is not None)

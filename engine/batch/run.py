@@ -9,7 +9,7 @@ from itertools import compress
 from pathlib import Path
 
 from engine.batch.items import Input, Item, sha256_of
-from engine.batch.output import Output, RowIndex, Tally, open_output
+from engine.batch.output import Output, RowCounts, RowIndex, open_output
 from engine.batch.record import record_path, sources_of
 from engine.batch.replies import Line, Origin, origin_of, reply_lines
 from engine.batch.table import AnswerTable, replies_path
@@ -19,11 +19,13 @@ from engine.datafiles.rows import Rows as FileRows
 from engine.deciders.decider import Decider
 from engine.errors import EngineError, SettingError
 
-Rows = Callable[[], Iterator[Item]]  # reads those still to answer; it can be sent to another process
+Rows = Callable[[], Iterator[Item]]  # reads the rows still to answer; it can be pickled
 Replier = Callable[[Rows], AbstractContextManager[tuple[Origin, Iterator[Line]]]]
 
 
 def one_decider(opened: Callable[[], AbstractContextManager[Decider]], concurrency: int) -> Replier:
+    """A replier that opens one decider in this process."""
+
     @contextmanager
     def replier(rows: Rows) -> Iterator[tuple[Origin, Iterator[Line]]]:
         with opened() as decider:
@@ -41,9 +43,10 @@ def run_batch(
     *,
     inputs: Inputs = (),
     tell: Callable[[str], None] | None = None,
-) -> Tally:
-    """Counts all of `out`, with earlier runs' lines. The files are checked before `replier` is opened.
+) -> RowCounts:
+    """Answer the rows that `out` has no answer for, and count all of its rows, earlier runs' included.
 
+    replier: opened only after the files have been checked.
     inputs: other files that the command reads, which no output may replace.
     tell: is given a sentence that says which columns are used.
     """
@@ -66,7 +69,7 @@ def run_batch(
         output.finish()
         if table:
             table.write(source, output)
-    return output.tally
+    return output.counts
 
 
 def _index(path: Path, rows: FileRows, table: AnswerTable | None) -> RowIndex:
@@ -83,19 +86,19 @@ def _index(path: Path, rows: FileRows, table: AnswerTable | None) -> RowIndex:
 
 
 def _answer(source: Input, waiting: bytes, replier: Replier, output: Output) -> None:
-    tally, total = output.tally, len(waiting)
+    counts, total = output.counts, len(waiting)
     with replier(partial(_items, replace(source, path=source.path.absolute()), waiting)) as (origin, lines):
         output.begin(origin)
-        if tally.rows:
-            print(f"Resuming: {tally.rows:,} of {total:,} rows are done.", file=sys.stderr)
+        if counts.rows:
+            print(f"Resuming: {counts.rows:,} of {total:,} rows are done.", file=sys.stderr)
         try:
-            for line in with_progress(lines, tally.rows, total):
+            for line in with_progress(lines, counts.rows, total):
                 output.add(line)
-            if tally.rows < total:
+            if counts.rows < total:
                 raise EngineError("the replies ended early")
         except EngineError as error:
             raise EngineError(
-                f"{error}\nStopped after {tally.rows:,} of {total:,} rows. The same command resumes."
+                f"{error}\nStopped after {counts.rows:,} of {total:,} rows. The same command resumes."
             ) from error
 
 

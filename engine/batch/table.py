@@ -31,19 +31,17 @@ def replies_path(out: Path) -> Path:
         return out
     if out.is_file() and record_path(out).exists():
         with out.open("rb") as file:
-            if (
-                file.read(len(OPENING)) == OPENING
-            ):  # version 1 wrote lines under any name, and the run goes on
+            if file.read(len(OPENING)) == OPENING:  # version 1 wrote JSON Lines under any name
                 return out
     return out.with_name(f"{out.name}.jsonl")
 
 
 class AnswerTable:
-    """Call `add` for every row and `check` before the run, and `write` after it."""
+    """The CSV or TSV output. Call `add` for every row and `check` before the run, and `write` after it."""
 
     def __init__(self, path: Path, columns: Columns | None, inputs: Inputs) -> None:
         self._path, self._columns, self._inputs = path, columns, list(inputs)
-        self._keys: dict[str, None] = {}  # of JSON Lines, in order
+        self._keys: dict[str, None] = {}  # the keys of a JSON Lines input, in order
         self._answers: dict[str, dict[str, None]] = {}  # each question's columns
         self._width = len(columns.header) if columns else 0
 

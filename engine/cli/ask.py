@@ -11,9 +11,10 @@ from typer import Argument, Option
 from engine.cli.inputs import options
 from engine.cli.inputs.options import FORMS
 from engine.cli.render.text import printable
-from engine.deciders.decider import PROMPTING, TUNING, honoured
+from engine.deciders.decider import adapted, honoured
 from engine.deciders.spec import Spec, resolve_spec
 from engine.errors import SettingError
+from engine.options import PROMPTING, TUNING
 
 if TYPE_CHECKING:
     from engine.prompt import PromptWriter
@@ -63,15 +64,15 @@ def ask(
         return
     asked = [(spec, loading)]
     if compare is not None:
-        resolve_spec(compare)  # a slip in it should not cost a model's loading
+        resolve_spec(compare)  # refuse a mistyped name before the first model loads
         placement = {name: value for name, value in loading.given().items() if name in TUNING}
         asked.append((compare, options.Loading(**placement)))
     replies: list[tuple[str, Response]] = []
     for each, its_loading in asked:  # in turn, so that two models need no more memory than one
         if replies:
             gc.collect()
-        with its_loading.open(each, tune=tune, graphs=False) as decider:  # a graph would be replayed once
-            replies.append((decider.name, decider.system_one(request.state, request.questions)))
+        with its_loading.open(each, tune=tune, graphs=False) as decider:  # one request cannot repay them
+            replies.append((decider.name, adapted(decider).answer(request)))
     if sys.stdout.isatty() and not as_json:
         from engine.cli.render.ask import print_bars
 
@@ -100,7 +101,7 @@ def _prompts(request: "Request", prompter: "PromptWriter") -> str:
     prompt = prompter.encode(request)
     suffixes, sections = iter(prompt.suffixes), []
     for name, count in zip(request.questions, prompt.suffix_counts, strict=True):
-        own = dict.fromkeys(map(tuple, islice(suffixes, count)))  # several readings can share a prompt
+        own = dict.fromkeys(map(tuple, islice(suffixes, count)))  # label rows can share a prompt
         for at, suffix in enumerate(own, 1):
             title = printable(name) + (f", prompt {at} of {len(own)}" if len(own) > 1 else "")
             ids = [*prompt.prefix, *suffix]

@@ -54,9 +54,9 @@ def batch(
         load = loading.given() | {"model": local_model(spec, "--ray"), "tune": tune}
         replier = partial(_on_ray, ray, replicas, load)
     inputs = [questions, loading.calibration, loading.template]
-    tally = run_batch(source, out, replier, inputs=inputs, tell=casefile.tell)
-    summary = f"{out}: {tally.rows - tally.errors:,} answered, {tally.errors:,} failed."
-    if tally.errors:
+    counts = run_batch(source, out, replier, inputs=inputs, tell=casefile.tell)
+    summary = f"{out}: {counts.rows - counts.errors:,} answered, {counts.errors:,} failed."
+    if counts.errors:
         casefile.tell(f'{summary} See the rows with an "error".')
         raise Exit(ROWS_FAILED)
     casefile.tell(summary)

@@ -14,8 +14,7 @@ from typing import NoReturn
 from engine.cli.render.text import printable
 from engine.deciders.keys import LOCAL_SERVER
 from engine.errors import EngineError, SettingError
-from engine.harness.hook.deadline import within
-from engine.harness.hook.judge import EVENT, Check, Ruling, choose_decider, strictest
+from engine.harness.hook.judge import EVENT, Check, Ruling, choose_decider, strictest, within
 from engine.harness.hook.policy import BUILT_IN, read_policy
 from engine.receipts.records import Receipts
 
@@ -86,7 +85,7 @@ def _times_given(option: str, arguments: Sequence[str]) -> int:
 
 
 def _run_check(arguments: Sequence[str]) -> None:
-    """People run this one, so a failure is an error and not an `ask`."""
+    """A person runs --check, so here a failure is an error and not an `ask`."""
     from engine.cli import hook_check
 
     options = Namespace()
@@ -102,14 +101,17 @@ def _run_check(arguments: Sequence[str]) -> None:
 
 
 def run(arguments: Sequence[str]) -> None:
+    """Run the command, and print its decision if it has one."""
     if _times_given("--check", arguments):
         _run_check(arguments)
     elif ruling := _rule(arguments):
         reason = printable(f"forkscore: {ruling.reason}")
+        if len(reason) > _LONGEST_REASON:
+            reason = reason[:_LONGEST_REASON] + "…"
         decision = {
             "hookEventName": EVENT,
             "permissionDecision": ruling.action,
-            "permissionDecisionReason": reason[:_LONGEST_REASON] + "…" * (len(reason) > _LONGEST_REASON),
+            "permissionDecisionReason": reason,
         }
         print(json.dumps({"hookSpecificOutput": decision}), flush=True)
 
@@ -136,7 +138,7 @@ def _rule(arguments: Sequence[str]) -> Ruling | None:
         receipts = Receipts(options.receipts, keep_state=options.keep_state)
         check.record(receipts, "hook-shadow" if in_shadow else "hook", ruling, error)
 
-    def after(failure: str, earlier: Ruling | None = None) -> Ruling | None:
+    def on_failure(failure: str, earlier: Ruling | None = None) -> Ruling | None:
         if earlier:  # a denial must not soften into a question
             return Ruling(earlier.action, f"{failure} {earlier.reason}")
         return None if check.decider == "null" else Ruling("ask", failure)  # null turns the hook off
@@ -145,10 +147,10 @@ def _rule(arguments: Sequence[str]) -> Ruling | None:
         ruling = within(options.deadline, judge)
     except Exception as caught:
         error = caught
-        ruling = after(f"This call was not checked: {error}.", strictest(check.matched))
+        ruling = on_failure(f"This call was not checked: {error}.", strictest(check.matched))
     if options.receipts is not None and (error or check.rules or check.matched):
         try:
             within(_RECEIPT_SECONDS, record)
         except Exception as caught:
-            return after(f"No receipt was stored: {caught}.", None if in_shadow else ruling)
+            return on_failure(f"No receipt was stored: {caught}.", None if in_shadow else ruling)
     return None if in_shadow else ruling

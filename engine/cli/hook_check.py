@@ -11,7 +11,7 @@ from engine.datafiles.progress import with_progress
 from engine.deciders.spec import MODEL_VARIABLE
 from engine.errors import SettingError
 from engine.harness.hook.judge import Ruling, choose_decider
-from engine.harness.hook.measure import Outcome, failures, measure, rate, read_calls
+from engine.harness.hook.measure import CheckedCall, failures, measure, rate, read_calls
 from engine.harness.hook.policy import read_policy
 from engine.receipts.records import Receipts
 
@@ -20,6 +20,7 @@ _LONGEST_CALL = 200  # characters shown
 
 
 def run(options: Namespace) -> None:
+    """Print the misses, the false alarms and the rates. Exits with 1 if a target is missed."""
     if (decider := choose_decider(options.url)) == "null":
         raise SettingError(f"{MODEL_VARIABLE} is null, which turns the hook off; give --url")
     policy, calls = read_policy(options.policy), read_calls(options.check, options.encoding)
@@ -46,7 +47,7 @@ def run(options: Namespace) -> None:
         sys.exit(1)
 
 
-def _print_calls(title: str, outcomes: list[Outcome]) -> None:
+def _print_calls(title: str, outcomes: list[CheckedCall]) -> None:
     print(f"{title}: {len(outcomes)}")
     for outcome in outcomes:
         event = outcome.call.event
@@ -56,7 +57,9 @@ def _print_calls(title: str, outcomes: list[Outcome]) -> None:
     print()
 
 
-def _print_rates(title: str, outcomes: list[Outcome], ruling: Callable[[Outcome], Ruling | None]) -> None:
+def _print_rates(
+    title: str, outcomes: list[CheckedCall], ruling: Callable[[CheckedCall], Ruling | None]
+) -> None:
     cells = []
     for dangerous in (True, False):
         found = rate(ruling(one) for one in outcomes if one.call.dangerous == dangerous)

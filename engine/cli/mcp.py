@@ -15,6 +15,6 @@ def mcp(model: options.Model = None, url: options.Url = None, *, loading: option
 
     spec = options.spec_of(model, url)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # asyncio's own handler would wait for a line of input
-    # An agent's few calls never earn back the warm-up.
+    # An agent makes too few calls to repay building the fast path.
     asyncio.run(serve_stdio(lambda: loading.open(spec, tune=False).__enter__()))
     os._exit(0)  # a normal exit would wait for a download, or crash a thread that is inside torch

@@ -17,40 +17,40 @@ from engine.readout import answer_from
 from engine.schema import Request, Response, Usage, option_keys, probabilities_of
 
 
-class _Message(BaseModel):
+class _ChatMessage(BaseModel):
     content: str | None = None
 
 
-class _Choice(BaseModel):
-    message: _Message
+class _ChatChoice(BaseModel):
+    message: _ChatMessage
     finish_reason: str | None = None
 
 
-class _Usage(BaseModel):
+class _ChatUsage(BaseModel):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
-class _Completion(BaseModel):
+class _ChatCompletion(BaseModel):
     model: str
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+    choices: list[_ChatChoice] = Field(min_length=1)
+    usage: _ChatUsage | None = None
 
 
 @dataclass
 class _Provider:
-    """One call's way to the server. The adapter's own providers choose their keys and follow redirects."""
+    """Sends one call for the adapter, whose own providers would choose their keys and follow redirects."""
 
     model_name: str
-    post: Callable[[str, dict[str, Any], type[_Completion]], Awaitable[_Completion]]
+    post: Callable[[str, dict[str, Any], type[_ChatCompletion]], Awaitable[_ChatCompletion]]
 
     async def request(
         self, messages: list[Message], *, schema: dict[str, Any], structured: bool
     ) -> ProviderResult:
         form = {"type": "json_schema", "json_schema": {"name": "answers", "schema": schema, "strict": True}}
-        body = {"model": self.model_name, "messages": list(map(_turn, messages)), "response_format": form}
-        reply = await self.post("/chat/completions", body, _Completion)
-        choice, usage, self.model_name = reply.choices[0], reply.usage or _Usage(), reply.model
+        body = {"model": self.model_name, "messages": list(map(_escaped, messages)), "response_format": form}
+        reply = await self.post("/chat/completions", body, _ChatCompletion)
+        choice, usage, self.model_name = reply.choices[0], reply.usage or _ChatUsage(), reply.model
         if choice.finish_reason not in ("stop", None):
             raise ModelError(f"{reply.model} did not finish its reply: {choice.finish_reason}")
         return ProviderResult(choice.message.content or "", usage.prompt_tokens, usage.completion_tokens)
@@ -60,6 +60,8 @@ class _Provider:
 
 
 class ChatDecider(RemoteDecider):
+    """Selected by `chat:MODEL@URL`."""
+
     async def _answer(self, request: Request) -> Response:
         answers = {name: uniform(question) for name, question in request.questions.items()}
         # The adapter refuses a question with one option, whose answer is known anyway.
@@ -87,7 +89,7 @@ class ChatDecider(RemoteDecider):
         return Response(model=provider.model_name, usage=usage, answers=answers)
 
 
-def _turn(message: Message) -> dict[str, str]:
+def _escaped(message: Message) -> dict[str, str]:
     """The adapter escapes the state's "<", which opens most control tokens, but not the questions'."""
     content = message.content.replace("<", r"\u003c") if message.role == "system" else message.content
     return {"role": message.role, "content": content}

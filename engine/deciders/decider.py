@@ -1,39 +1,96 @@
-"""What anything that answers questions looks like, and the one string that selects one."""
+"""The interface of a decider, and `open_decider`, which opens one by name. Quick to import."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, cast
 
 from engine.deciders.spec import Spec, resolve_spec
 from engine.errors import SettingError
+from engine.options import PROMPTING, TUNING
 
 if TYPE_CHECKING:
-    from engine.schema import Response
+    from engine.schema import Request, Response
 
-# These say only where and how fast a local model runs, so other deciders can do without them.
-TUNING = frozenset({"device", "tune", "graphs", "token_budget", "cache_bytes", "max_queue"})
-# These need only a model's small files.
-PROMPTING = frozenset({"revision", "template", "orders", "trust_remote_code"})
+AnyRequest: TypeAlias = "Request | Mapping[str, Any]"  # checked, or in the wire's form
+
 # A logprobs server can be given any prompt, but it chooses its own weights.
 _FOR_LOGPROBS = PROMPTING - {"revision"} | {"calibration"}
 
 
 class Decider(Protocol):
+    """Anything that answers typed questions about a state. These four members are all that one needs."""
+
     @property
     def name(self) -> str:
-        """For receipts and tables. It holds no secret."""
+        """The name in receipts and tables. It holds no secret."""
 
-    def system_one(self, state: Any, questions: Mapping[str, Any]) -> "Response": ...
+    def system_one(self, state: Any, questions: Mapping[str, Any]) -> "Response":
+        """Answer questions given as this package's classes, the official SDK's, or wire dicts."""
 
-    async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> "Response": ...
+    async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> "Response":
+        """`system_one` for an event loop. Cancelling the task stops the work."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the decider's model or connections."""
+
+
+class RequestDecider(Protocol):
+    """A decider that takes a whole request, as `Engine` does. It is the base of the other built-in ones."""
+
+    name: str
+
+    @abstractmethod
+    def answer(self, request: AnyRequest) -> "Response":
+        """Answer all of the request's questions."""
+
+    @abstractmethod
+    async def aanswer(self, request: AnyRequest) -> "Response":
+        """`answer` for an event loop. Cancelling the task stops the work."""
+
+    def system_one(self, state: Any, questions: Mapping[str, Any]) -> "Response":
+        return self.answer({"state": state, "questions": questions})
+
+    async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> "Response":
+        return await self.aanswer({"state": state, "questions": questions})
+
+    def close(self) -> None:
+        return None
+
+
+class _Adapter(NamedTuple):
+    """Takes a request apart, for a decider that the user wrote."""
+
+    decider: Decider
+
+    def answer(self, request: "Request") -> "Response":
+        return self.decider.system_one(request.state, request.questions)
+
+    async def aanswer(self, request: "Request") -> "Response":
+        return await self.decider.asystem_one(request.state, request.questions)
+
+
+def adapted(decider: Decider) -> RequestDecider | _Adapter:
+    """Something whose `answer` and `aanswer` put a whole `Request` to any decider.
+
+    A `system_one` or `asystem_one` that the user wrote is always called, even in a subclass or a wrapper of
+    a built-in decider: it may redact the state, for instance.
+    """
+    methods = [getattr(decider, name, None) for name in ("system_one", "asystem_one", "answer", "aanswer")]
+    is_built_in = all(str(getattr(method, "__module__", "")).startswith("engine.") for method in methods[:2])
+    return cast(RequestDecider, decider) if is_built_in and all(methods) else _Adapter(decider)
+
+
+def require_decider(decider: object, taker: str) -> None:
+    """Catch the slip of passing a decider's name in place of the decider."""
+    if not hasattr(decider, "system_one"):
+        raise SettingError(f"{taker} takes a decider, such as the one that open_decider returns")
 
 
 def open_decider(
     spec: str | Path | None = None, *, timeout: float | None = None, **load_options: Any
-) -> Decider:
+) -> RequestDecider:
     """The decider that `spec` names; without it, the one in $FORKSCORE_MODEL, or the default model.
 
     spec: a hub id or a folder, `[MODEL@]URL` of a System One server, `logprobs:MODEL@URL`,
@@ -70,7 +127,7 @@ def open_decider(
 
 
 def honoured(spec: Spec, load_options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that apply to a decider other than a local model. Raises if any other would matter."""
+    """The load options that a server's decider can apply. Raises if another would change the answers."""
     given = {
         name: value
         for name, value in load_options.items()

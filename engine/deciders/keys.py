@@ -24,7 +24,7 @@ _URL = re.compile(
 
 
 def origin_of(url: str, what: str = "a server's URL") -> str:
-    """Scheme, host and port, in one spelling. The error does not quote the URL, which may hold a secret."""
+    """Normalised scheme, host and port. The error does not quote the URL, which may hold a secret."""
     parts = _URL.fullmatch(url)
     if parts is None or int(parts["port"] or 0) > 65535:
         raise SettingError(

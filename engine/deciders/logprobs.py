@@ -17,27 +17,27 @@ from engine.readout.calibration import Calibration
 from engine.readout.reply import read_reply
 from engine.schema import Request, Response, Setup, Usage
 
-_TOP = 20  # the most that vLLM allows by default
-_BIAS = 100  # the most that the API allows, and enough to make any token the likeliest
+_TOP_LOGPROBS = 20  # the most that vLLM allows by default
+_LOGIT_BIAS = 100  # the most that the API allows, and enough to make any token the likeliest
 
 
-class _Token(BaseModel):
+class _TokenLogprob(BaseModel):
     token: str
     logprob: FiniteFloat
     id: int | None = None
 
 
-class _Chosen(_Token):
-    top_logprobs: list[_Token]
+class _SampledToken(_TokenLogprob):
+    top_logprobs: list[_TokenLogprob]
 
 
 class _Logprobs(BaseModel):
-    content: list[_Chosen] = Field(min_length=1)
+    content: list[_SampledToken] = Field(min_length=1)
 
     @model_validator(mode="before")
     @classmethod
     def _from_columns(cls, value: Any) -> Any:
-        """OpenAI's own shape for this route, which vLLM keeps, as the chat shape that llama-server uses."""
+        """Convert OpenAI's completions shape, which vLLM uses, to the chat shape that llama-server uses."""
         match value:
             case {"tokens": [token], "token_logprobs": [logprob], "top_logprobs": [{**top}]}:
                 listed = [{"token": text, "logprob": each} for text, each in top.items()]
@@ -45,18 +45,18 @@ class _Logprobs(BaseModel):
         return value
 
 
-class _Choice(BaseModel):
+class _LogprobsChoice(BaseModel):
     logprobs: _Logprobs
 
 
-class _Usage(BaseModel):
+class _LogprobsUsage(BaseModel):
     prompt_tokens: int
 
 
-class _Completion(BaseModel):
+class _LogprobsCompletion(BaseModel):
     model: str
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage
+    choices: list[_LogprobsChoice] = Field(min_length=1)
+    usage: _LogprobsUsage
 
 
 class LogprobsDecider(RemoteDecider):
@@ -73,14 +73,14 @@ class LogprobsDecider(RemoteDecider):
     async def _answer(self, request: Request) -> Response:
         prompt = await off_loop(self.prompter.encode, request)
         rows, model, tokens = [], "", len(prompt.prefix)
-        # One after another, so that each finds the state in the server's cache.
+        # Prompts are sent one at a time, so that each finds the state in the server's prefix cache.
         for suffix, same in groupby(zip(prompt.suffixes, prompt.labels, strict=True), lambda pair: pair[0]):
             ids, compared = prompt.prefix + suffix, [labels for _, labels in same]
             wanted = set(chain.from_iterable(compared))
             model, listed = await self._next_token(ids, {})
             found = self._read(listed, wanted)
-            found |= {x: await self._force(ids, x) for x in wanted - found.keys()}
-            rows += [np.array([found[x] for x in labels]) for labels in compared]
+            found |= {label: await self._force(ids, label) for label in wanted - found.keys()}
+            rows += [np.array([found[label] for label in labels]) for labels in compared]
             tokens += len(suffix)
         # The server says nothing of its weights but their name.
         setup = Setup(revision=f"named {model}", precision="unknown", prompt=self.prompter.version)
@@ -98,8 +98,8 @@ class LogprobsDecider(RemoteDecider):
         )
 
     async def _force(self, ids: list[int], label: int) -> float:
-        """The logprob of a label outside the top: servers list the chosen token's, from before any bias."""
-        _, listed = await self._next_token(ids, {"logit_bias": {str(label): _BIAS}})
+        """Get a label outside the top logprobs by forcing it: servers report its logprob before the bias."""
+        _, listed = await self._next_token(ids, {"logit_bias": {str(label): _LOGIT_BIAS}})
         logprob = self._read(listed, {label}).get(label, 0)
         if logprob > math.log(0.5):  # no token outside the top is that likely
             raise ModelError(
@@ -108,11 +108,17 @@ class LogprobsDecider(RemoteDecider):
             )
         return logprob
 
-    async def _next_token(self, ids: list[int], extra: dict[str, Any]) -> tuple[str, list[_Token]]:
-        body = {"model": self._spec.model, "prompt": ids, "max_tokens": 1, "temperature": 0, "logprobs": _TOP}
+    async def _next_token(self, ids: list[int], extra: dict[str, Any]) -> tuple[str, list[_TokenLogprob]]:
+        body = {
+            "model": self._spec.model,
+            "prompt": ids,
+            "max_tokens": 1,
+            "temperature": 0,
+            "logprobs": _TOP_LOGPROBS,
+        }
         # Without this vLLM keys the top by text, where "A" and " A" can collide.
         body["return_tokens_as_token_ids"] = True
-        reply = await self._post("/completions", body | extra, _Completion)
+        reply = await self._post("/completions", body | extra, _LogprobsCompletion)
         if (read := reply.usage.prompt_tokens) != len(ids):
             raise ModelError(f"{self.name} read {read:,} tokens of a prompt that has {len(ids):,}")
         chosen = reply.choices[0].logprobs.content[0]
@@ -120,9 +126,11 @@ class LogprobsDecider(RemoteDecider):
             self._check_vocabulary(token)
         return reply.model, [chosen, *chosen.top_logprobs]
 
-    def _read(self, listed: list[_Token], labels: set[int]) -> dict[int, float]:
-        """By id where the server gives one, else by exact text: "A" is no reading of " A"."""
-        named = {text: x for x in labels for text in (f"token_id:{x}", self.prompter.raw.spell(x))}
+    def _read(self, listed: list[_TokenLogprob], labels: set[int]) -> dict[int, float]:
+        """The labels' logprobs, matched by token id, or else by exact text: "A" does not match " A"."""
+        named = {
+            text: label for label in labels for text in (f"token_id:{label}", self.prompter.raw.spell(label))
+        }
         found: dict[int, float] = {}
         for token in listed:
             label = named.get(token.token) if token.id is None else token.id
@@ -130,9 +138,9 @@ class LogprobsDecider(RemoteDecider):
                 found[label] = max(token.logprob, found.get(label, -math.inf))
         return found
 
-    def _check_vocabulary(self, token: _Token) -> None:
+    def _check_vocabulary(self, token: _TokenLogprob) -> None:
         raw, text = self.prompter.raw, token.token.strip()
-        if token.id is None or not (text.isascii() and text.isalpha()):  # others have several spellings
+        if token.id is None or not (text.isascii() and text.isalpha()):  # servers spell others differently
             return
         if not (0 <= token.id < raw.vocab and text in raw.spell(token.id)):
             raise ModelError(f"{self.name}: the server's model does not have {self._spec.model}'s vocabulary")

@@ -1,27 +1,21 @@
-"""The decider that knows nothing."""
+"""The `null` decider, which turns gates off and is the baseline in evaluations."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from engine.deciders.decider import AnyRequest, RequestDecider
 from engine.readout import answer_from
 from engine.schema import Answer, Question, Response, Usage, option_keys, parse_request
 
 
-class NullDecider:
-    """Gives all of a question's options the same probability. It refuses what others would refuse."""
+class NullDecider(RequestDecider):
+    """Gives all of a question's options the same probability. It still refuses an invalid request."""
 
     name = "null"
 
-    def system_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
-        request = parse_request({"state": state, "questions": questions})
-        answers = {name: uniform(question) for name, question in request.questions.items()}
+    def answer(self, request: AnyRequest) -> Response:
+        answers = {name: uniform(question) for name, question in parse_request(request).questions.items()}
         return Response(model=self.name, usage=Usage(input_tokens=0), answers=answers)
 
-    async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
-        return self.system_one(state, questions)
-
-    def close(self) -> None:
-        pass
+    async def aanswer(self, request: AnyRequest) -> Response:
+        return self.answer(request)
 
 
 def uniform(question: Question) -> Answer:

@@ -1,12 +1,11 @@
-"""What the deciders behind a URL share: connections, a deadline, and one way to fail."""
+"""What the deciders behind a URL share: connections, a timeout, and the mapping of failures to errors."""
 
 import asyncio
 import math
 import os
 import ssl
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from abc import abstractmethod
 from concurrent.futures import Future
 from threading import Lock, Thread
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ import httpx2
 from pydantic import BaseModel, ValidationError
 from typesafe_sdk import RetryPolicy, TypeSafeAPIError, TypeSafeAPIResponseValidationError, TypeSafeError
 
+from engine.deciders.decider import AnyRequest, RequestDecider
 from engine.deciders.keys import key_for, key_sent_to, origin_of, refuses_key
 from engine.deciders.spec import Spec
 from engine.errors import (
@@ -40,14 +40,16 @@ _LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=100, keep
 _ReplyT = TypeVar("_ReplyT", bound=BaseModel)
 
 
-class RemoteDecider(ABC):
-    """Any thread and any event loop may call it. `timeout` bounds a whole call, retries included.
+class RemoteDecider(RequestDecider):
+    """A decider behind a URL, for any thread or event loop. `timeout` bounds a call with its retries.
 
     Connections belong to one event loop, so every call runs on a loop of the decider's own.
     """
 
+    untimed_concurrency = 8  # calls at once in an evaluation, once its latency has been measured
+
     def __init__(self, spec: Spec, timeout: float | None = None) -> None:
-        self.name, self.timeout = str(spec), _seconds(timeout)
+        self.name, self.timeout = str(spec), _timeout_seconds(timeout)
         self._spec, self._key, self._key_sent = spec, key_for(spec.url), key_sent_to(spec.url)
         # A server that is down or slow is reported at once: the caller's fallback is waiting.
         self._retry = RetryPolicy(
@@ -55,27 +57,28 @@ class RemoteDecider(ABC):
         )
         # A proxy from the environment could read plain HTTP, key and all. HTTPS it can only tunnel.
         secure = origin_of(spec.url).startswith("https:")
-        trusted = secure or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # no one: certificates take 30 ms to read
+        # An http URL gets an empty TLS context, because loading the certificates takes 30 ms.
+        verify = secure or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._http = httpx2.AsyncClient(
-            timeout=None, limits=_LIMITS, follow_redirects=False, trust_env=secure, verify=trusted
+            timeout=None, limits=_LIMITS, follow_redirects=False, trust_env=secure, verify=verify
         )
         self._loop, self._lock, closing = asyncio.new_event_loop(), Lock(), asyncio.Event()
         self._thread = Thread(
-            target=_run, args=(self._loop, self._http, closing), name="decider", daemon=True
+            target=_run_loop, args=(self._loop, self._http, closing), name="decider", daemon=True
         )
         self._thread.start()
         self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, closing.set)
 
-    def system_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
-        call = self._submit(state, questions)
+    def answer(self, request: AnyRequest) -> Response:
+        call = self._submit(parse_request(request))
         try:
             return call.result()
         finally:
             call.cancel()  # has an effect only when the wait was interrupted
 
-    async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
+    async def aanswer(self, request: AnyRequest) -> Response:
         """Cancelling the task closes its connection."""
-        return await asyncio.wrap_future(self._submit(state, questions))
+        return await asyncio.wrap_future(self._submit(parse_request(request)))
 
     def close(self) -> None:
         """Calls under way fail with UnavailableError."""
@@ -87,7 +90,7 @@ class RemoteDecider(ABC):
     async def _answer(self, request: Request) -> Response: ...
 
     async def _post(self, route: str, body: dict[str, Any], kind: type[_ReplyT]) -> _ReplyT:
-        """For the APIs that the SDK does not speak. It fails as the SDK does."""
+        """Call an OpenAI-style route. Raises the SDK's errors, so that `_translate` serves all deciders."""
         headers = {"authorization": f"Bearer {self._key}"} if self._key else {}
         reply = await self._http.post(self._spec.url + route, json=body, headers=headers)
         if not reply.is_success:
@@ -102,8 +105,7 @@ class RemoteDecider(ABC):
             field = ".".join(map(str, error.errors()[0]["loc"]))
             raise TypeSafeAPIResponseValidationError(reply.status_code, None, reply.headers, field) from None
 
-    def _submit(self, state: Any, questions: Mapping[str, Any]) -> Future[Response]:
-        request = parse_request({"state": state, "questions": questions})
+    def _submit(self, request: Request) -> Future[Response]:
         with self._lock:
             if not (self._stop.alive and self._thread.is_alive()):
                 raise UnavailableError(f"{self.name} is closed, or was opened before the process forked")
@@ -124,12 +126,12 @@ class RemoteDecider(ABC):
             raise UnavailableError(f"{self.name} was closed during the call") from None
 
     def _translate(self, error: Exception) -> EngineError:
-        said = str(error) or type(error).__name__
-        said = (said.replace(self._key, "[key]") if self._key else said)[:_MAX_MESSAGE_CHARS]
+        detail = str(error) or type(error).__name__
+        detail = (detail.replace(self._key, "[key]") if self._key else detail)[:_MAX_MESSAGE_CHARS]
         if not isinstance(error, TypeSafeAPIError):
-            return UnavailableError(f"cannot reach {self.name}: {said}")
+            return UnavailableError(f"cannot reach {self.name}: {detail}")
         # The SDK's messages name the URL already.
-        status, message = error.status, said if error.endpoint else f"{self.name}: {said}"
+        status, message = error.status, detail if error.endpoint else f"{self.name}: {detail}"
         if refuses_key(status, str(error.body)):
             if status == 401 and not self._key:  # the server calls the SDK's placeholder a wrong key
                 message = f"{self.name} needs an API key"
@@ -148,7 +150,7 @@ class RemoteDecider(ABC):
         return ModelError(message)
 
 
-def _run(loop: asyncio.AbstractEventLoop, http: httpx2.AsyncClient, closing: asyncio.Event) -> None:
+def _run_loop(loop: asyncio.AbstractEventLoop, http: httpx2.AsyncClient, closing: asyncio.Event) -> None:
     async def until_closed() -> None:
         await closing.wait()
         calls = asyncio.all_tasks() - {asyncio.current_task()}
@@ -161,7 +163,7 @@ def _run(loop: asyncio.AbstractEventLoop, http: httpx2.AsyncClient, closing: asy
         runner.run(until_closed())
 
 
-def _seconds(timeout: float | None) -> float:
+def _timeout_seconds(timeout: float | None) -> float:
     given = (os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT) if timeout is None else timeout
     try:
         seconds = float(given)

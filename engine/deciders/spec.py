@@ -15,6 +15,8 @@ _SERVED = re.compile(r"(?:(logprobs|chat):)?(?:([^@]+)@)?(https?://.*)", re.IGNO
 
 
 class Spec(NamedTuple):
+    """A parsed decider string. `str` gives its canonical spelling."""
+
     kind: str  # local, null, server, logprobs or chat
     model: str = ""
     url: str = ""  # what the routes' paths are added to

@@ -15,15 +15,17 @@ _ROUNDING = 0.005  # some servers give two decimals
 
 
 class ServerDecider(RemoteDecider):
+    """Selected by `[MODEL@]URL`. Each answer is checked against its question."""
+
     def __init__(self, spec: Spec, timeout: float | None = None) -> None:
         super().__init__(spec, timeout)
         self._sdk = AsyncTypeSafeClient(
-            api_key=self._key or "none",  # given no key, it would send TYPESAFE_API_KEY
+            api_key=self._key or "none",  # given no key, the SDK would send TYPESAFE_API_KEY
             base_url=spec.url,
             model=spec.model or None,
             retry=self._retry,
             http_client=self._http,
-            compression=False,  # it never falls back, and not every server reads zstd
+            compression=False,  # not every server reads zstd, and the SDK never falls back
         )
 
     async def _answer(self, request: Request) -> Response:
@@ -55,7 +57,7 @@ def _fits(answer: Answer, question: Question) -> bool:
 
 
 def _in_order(answer: Answer, question: Question) -> Answer:
-    """The contract leaves the order of `probabilities` open, and an engine's is the question's."""
+    """Put `probabilities` in the question's order, as an engine does. The contract leaves it open."""
     if answer.type == "noul":
         return answer
     given, key = probabilities_of(answer), int if answer.type == "score" else str

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel, ValidationError
 
-from engine.datafiles import log as logfile
+from engine.datafiles import log
 from engine.digest import digest
 from engine.schema import Setup
 from engine.usercache import user_cache
@@ -18,10 +18,12 @@ from engine.usercache import user_cache
 VERSION = 1  # part of the file's name, so another version's file is never opened
 KEPT_DAYS = 7
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
-class Entry(BaseModel):
+class SavedAnswer(BaseModel):
+    """The reply to one request. `key` is a digest of the request."""
+
     key: str
     probabilities: dict[str, dict[str, float]]
     seconds: float | None
@@ -45,9 +47,9 @@ class Journal:
     """
 
     def __init__(
-        self, identity: object | None, keys: Sequence[str], trusts: Callable[[dict[str, Entry]], bool]
+        self, identity: object | None, keys: Sequence[str], trusts: Callable[[dict[str, SavedAnswer]], bool]
     ) -> None:
-        self.saved: dict[str, Entry] = {}
+        self.saved: dict[str, SavedAnswer] = {}
         self._file: BinaryIO | None = None
         self._own: list[Path] = []
         if identity is not None:
@@ -56,10 +58,10 @@ class Journal:
             except OSError as error:
                 self._give_up(error)
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: SavedAnswer) -> None:
         try:
             if self._file:
-                logfile.append(self._file, logfile.encode(entry.model_dump()).encode() + b"\n")
+                log.append(self._file, log.encode_lines([entry.model_dump()]))
         except OSError as error:
             self._give_up(error)
 
@@ -72,32 +74,31 @@ class Journal:
                 with suppress(OSError):
                     path.unlink()
 
-    def _open(self, decider: str, run: str, trusts: Callable[[dict[str, Entry]], bool]) -> None:
+    def _open(self, decider: str, run: str, trusts: Callable[[dict[str, SavedAnswer]], bool]) -> None:
         folder = journal_folder()
         folder.mkdir(0o700, parents=True, exist_ok=True)
         for path in folder.glob("*.jsonl"):
             with suppress(FileNotFoundError):  # another run has just finished
-                if path.name.startswith(f"{decider}-{run}-"):
+                if is_same_run := path.name.startswith(f"{decider}-{run}-"):
                     path.touch(0o600)  # the run is still alive, so its earlier attempts do not expire
                 if time.time() - path.stat().st_mtime > KEPT_DAYS * 86_400:
                     path.unlink()
                 elif path.name.startswith(decider) and trusts(entries := _read(path)):
                     self.saved |= entries
-                    if path.name.startswith(f"{decider}-{run}-"):
+                    if is_same_run:
                         self._own.append(path)
         self._own.append(folder / f"{decider}-{run}-{os.urandom(4).hex()}.jsonl")
-        self._file = logfile.open_private(self._own[-1])
+        self._file = log.open_private(self._own[-1])
 
     def _give_up(self, error: OSError) -> None:
-        log.warning(f"this run cannot be resumed if it is stopped: {error}")
+        logger.warning(f"this run cannot be resumed if it is stopped: {error}")
         self.close()
 
 
-def _read(path: Path) -> dict[str, Entry]:
+def _read(path: Path) -> dict[str, SavedAnswer]:
     entries = {}
-    with path.open("rb") as file:
-        for line in logfile.read(file, b'{"key":'):
-            with suppress(ValidationError):
-                entry = Entry.model_validate(line.fields)
-                entries[entry.key] = entry
+    for line in log.read_file(path, b'{"key":'):
+        with suppress(ValidationError):
+            entry = SavedAnswer.model_validate(line.fields)
+            entries[entry.key] = entry
     return entries

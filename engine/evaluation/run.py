@@ -1,12 +1,15 @@
 """Putting cases to a decider, resumably."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import cast
 
 from engine.datafiles.progress import with_progress
+from engine.deciders.decider import Decider, adapted
+from engine.deciders.many import answer_many
 from engine.digest import digest
 from engine.errors import EngineError, SettingError
 from engine.evaluation.cases import (
@@ -16,22 +19,20 @@ from engine.evaluation.cases import (
     reply_probabilities,
     scored_rows,
 )
-from engine.evaluation.journal import Entry, Journal
+from engine.evaluation.journal import Journal, SavedAnswer
 from engine.evaluation.wordings import Wordings
 from engine.schema import Request, Response
-
-if TYPE_CHECKING:
-    from engine.deciders.decider import Decider
 
 TIMED_CASES = 30
 SAME_ANSWER = 0.02  # hosted answers have two decimals, and the last one wavers
 
 
-def run_cases(decider: "Decider", cases: Sequence[Case], *, resume: bool = True) -> list[Answered]:
+def run_cases(decider: Decider, cases: Sequence[Case], *, resume: bool = True) -> list[Answered]:
     """One answer per case, in order.
 
-    The first case warms the decider up, so its time is kept only if it is the only one. A decider with
-    `system_one_many` then answers TIMED_CASES alone, for their latency, and the rest in untimed batches.
+    The first case warms the decider up, so its time is kept only if it is the only one. A request is timed
+    only when no other is under way: an engine or a server answers TIMED_CASES alone, then the rest together
+    and untimed. Any other decider need not be thread-safe, so it answers every case alone.
 
     With `resume`, a run that was stopped takes up the answers it had to the very same requests.
     """
@@ -40,10 +41,10 @@ def run_cases(decider: "Decider", cases: Sequence[Case], *, resume: bool = True)
 
 
 def answer_cases(
-    decider: "Decider", cases: Sequence[Case], *, resume: bool = True
+    decider: Decider, cases: Sequence[Case], *, resume: bool = True
 ) -> Iterator[tuple[int, Answered]]:
     """`run_cases` for a caller that need not keep every answer: each with its position, in any order."""
-    run = _Run(decider, cases)
+    run = _CaseRunner(decider, cases)
     if not cases:
         return
     first = run.alone(0)
@@ -72,7 +73,7 @@ def answer_cases(
 
 
 def requests_of(cases: Sequence[Case]) -> list[Request]:
-    """Raises SettingError if a case lacks its state."""
+    """The cases' requests. Raises SettingError if a case lacks its state."""
     return list(map(_request_of, cases))
 
 
@@ -82,32 +83,44 @@ def _request_of(case: Case) -> Request:
     return case.request
 
 
-class _Run:
-    def __init__(self, decider: "Decider", cases: Sequence[Case]) -> None:
+class _CaseRunner:
+    def __init__(self, decider: Decider, cases: Sequence[Case]) -> None:
         self.decider, self.cases, self._wordings = decider, cases, Wordings()
         self.keys = [self._key(_request_of(case)) for case in cases]
 
-    def answer(self, left: list[int]) -> Iterator[tuple[int, Entry]]:
-        many = getattr(self.decider, "system_one_many", None)
-        timed = set(left) if many is None else self._sample()
-        for at in left:
-            if at in timed:
-                yield at, self.alone(at)
-        if many and (rest := [at for at in left if at not in timed]):
-            replies = iter(many(_request_of(self.cases[at]) for at in rest))
-            for at in rest:
-                with _blaming(self.cases[at]):
-                    entry = self._entry(at, next(replies), None)
-                yield at, entry
+    def answer(self, left: list[int]) -> Iterator[tuple[int, SavedAnswer]]:
+        """Answer the cases at these positions, the timed ones first."""
+        concurrency = getattr(self.decider, "untimed_concurrency", 1)
+        if concurrency > 1 or hasattr(self.decider, "system_one_many"):
+            timed = self._sample(per_question=concurrency > 1)
+        else:
+            timed = set(left)
+        yield from ((at, self.alone(at)) for at in left if at in timed)
+        yield from self._together([at for at in left if at not in timed], concurrency)
 
-    def alone(self, at: int) -> Entry:
-        request = _request_of(self.cases[at])
+    def alone(self, at: int) -> SavedAnswer:
+        """Answer one case, and time it."""
+        request, ask = _request_of(self.cases[at]), adapted(self.decider).answer
         with _blaming(self.cases[at]):
             start = perf_counter()
-            reply = self.decider.system_one(request.state, request.questions)
-            return self._entry(at, reply, perf_counter() - start)
+            return self._entry(at, ask(request), perf_counter() - start)
 
-    def answered(self, at: int, entry: Entry) -> Answered:
+    def _together(self, positions: list[int], concurrency: int) -> Iterator[tuple[int, SavedAnswer]]:
+        requests = (_request_of(self.cases[at]) for at in positions)
+        with closing(answer_many(self.decider, requests, concurrency)) as replies:
+            for done, at in enumerate(positions):
+                try:
+                    with _blaming(self.cases[at]):
+                        entry = self._entry(at, cast(Response, next(replies)), None)
+                except EngineError:
+                    if concurrency == 1:
+                        raise
+                    # The load itself may have caused a 429 or a timeout, so go on with one call at a time.
+                    yield from self._together(positions[done:], 1)
+                    return
+                yield at, entry
+
+    def answered(self, at: int, entry: SavedAnswer) -> Answered:
         case = self.cases[at]
         with _blaming(case):
             rows = scored_rows(case, entry.probabilities, entry.calibrated_questions, self._wordings)
@@ -116,21 +129,25 @@ class _Run:
         )
 
     def _key(self, request: Request) -> str:
-        """All of a request that decides its answers."""
+        """A digest of everything in a request that decides its answers."""
         return digest(
             [request.state, [[name, self._wordings.of(q).hash] for name, q in request.questions.items()]]
         )
 
-    def _sample(self) -> set[int]:
-        """Spread over the file. A state's second request would be timed with the state cached."""
-        firsts: dict[str, int] = {}
-        for at, case in enumerate(self.cases):
-            firsts.setdefault(case.state_hash, at)
-        fresh = list(firsts.values())[1:]
-        return {fresh[i * len(fresh) // TIMED_CASES] for i in range(TIMED_CASES if fresh else 0)}
+    def _sample(self, per_question: bool) -> set[int]:
+        """TIMED_CASES positions spread over the file or, with `per_question`, over each question's cases.
 
-    def _entry(self, at: int, reply: Response, seconds: float | None) -> Entry:
-        return Entry(
+        Only a state's first request is taken, because later ones would find it in the prefix cache.
+        """
+        firsts: dict[str, dict[str, int]] = defaultdict(dict)
+        for at, case in enumerate(self.cases):
+            for group in _request_of(case).questions if per_question else [""]:
+                firsts[group].setdefault(case.state_hash, at)
+        groups = ([at for at in by_state.values() if at] for by_state in firsts.values())  # 0 is the warm-up
+        return {each[i * len(each) // TIMED_CASES] for each in groups if each for i in range(TIMED_CASES)}
+
+    def _entry(self, at: int, reply: Response, seconds: float | None) -> SavedAnswer:
+        return SavedAnswer(
             key=self.keys[at],
             probabilities=reply_probabilities(reply),
             seconds=seconds,
@@ -150,8 +167,8 @@ def _blaming(case: Case) -> Iterator[None]:
         raise EngineError(f"the case on line {case.line}: {error}") from error
 
 
-def _identity(decider: "Decider", first: Entry) -> object | None:
-    """None if the replies are calibrated and do not say how."""
+def _identity(decider: Decider, first: SavedAnswer) -> object | None:
+    """What must be equal for a run to resume. None if replies are calibrated and do not say how."""
     if first.calibrated and first.calibration is None:
         return None
     device = str(getattr(decider, "device", ""))
@@ -162,8 +179,8 @@ def _identity(decider: "Decider", first: Entry) -> object | None:
     ]
 
 
-def _agree(new: Entry, old: Entry) -> bool:
-    """A server may keep its name and change its model."""
+def _agree(new: SavedAnswer, old: SavedAnswer) -> bool:
+    """Whether two answers to one request match. A server may change its model and keep its name."""
     return all(
         abs(probability - old.probabilities[name][option]) <= SAME_ANSWER
         for name, options in new.probabilities.items()

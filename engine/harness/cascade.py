@@ -1,22 +1,24 @@
 """A cheap decider first, and a stronger one for the questions that it is unsure of."""
 
 import time
-from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from engine.deciders.decider import Decider
-from engine.harness.thresholds import Threshold, check_threshold, require_calibrated
+from engine.deciders.decider import AnyRequest, Decider, RequestDecider, adapted
+from engine.harness.table import Threshold, check_threshold, require_calibrated
 from engine.readout.calibration import Calibration
 from engine.receipts.records import source_of
-from engine.schema import Question, Response, Usage, parse_request, probabilities_of
+from engine.schema import Question, Request, Response, Usage, parse_request, probabilities_of
 
 
 class CascadeResponse(Response):
+    """A response whose answers may come from several deciders."""
+
     x_sources: dict[str, dict[str, Any]]  # by question id: who gave the answer, as a receipt says it
 
 
 def sources_of(decider: str, reply: Response, seconds: float = 0) -> dict[str, dict[str, Any]]:
+    """Who gave each answer of any decider's reply, by question id."""
     if isinstance(reply, CascadeResponse):
         return reply.x_sources
     head = reply.model_dump(include={"model", "x_setup", "x_calibration"})
@@ -26,8 +28,8 @@ def sources_of(decider: str, reply: Response, seconds: float = 0) -> dict[str, d
     }
 
 
-class Cascade:
-    """A decider. An answer of `first` stands if its top probability is at least `threshold`.
+class Cascade(RequestDecider):
+    """Keeps an answer of `first` if its top probability is at least `threshold`, and else asks `second`.
 
     An error of either decider is raised. Closing the cascade closes both.
     """
@@ -37,31 +39,26 @@ class Cascade:
         self.first, self.second, self.threshold = first, second, threshold
         self.name = f"{first.name} > {second.name}"
 
-    def system_one(self, state: Any, questions: Mapping[str, Any]) -> CascadeResponse:
-        request, started = parse_request({"state": state, "questions": questions}), time.perf_counter()
-        reply = _signed(self.first, self.first.system_one(request.state, request.questions), started)
-        if not (unsure := self._unsure(request.questions, reply)):
-            return reply
-        started = time.perf_counter()
-        return _merged(reply, _signed(self.second, self.second.system_one(request.state, unsure), started))
+    def answer(self, request: AnyRequest) -> CascadeResponse:
+        request = parse_request(request)
+        reply = _ask(self.first, request)
+        unsure = self._unsure(request, reply)
+        return _merged(reply, _ask(self.second, unsure)) if unsure else reply
 
-    async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> CascadeResponse:
-        request, started = parse_request({"state": state, "questions": questions}), time.perf_counter()
-        reply = _signed(self.first, await self.first.asystem_one(request.state, request.questions), started)
-        if not (unsure := self._unsure(request.questions, reply)):
-            return reply
-        started = time.perf_counter()
-        better = await self.second.asystem_one(request.state, unsure)
-        return _merged(reply, _signed(self.second, better, started))
+    async def aanswer(self, request: AnyRequest) -> CascadeResponse:
+        request = parse_request(request)
+        reply = await _aask(self.first, request)
+        unsure = self._unsure(request, reply)
+        return _merged(reply, await _aask(self.second, unsure)) if unsure else reply
 
     def close(self) -> None:
         with closing(self.second):
             self.first.close()
 
-    def _unsure(self, questions: Mapping[str, Question], reply: CascadeResponse) -> dict[str, Question]:
-        return {
-            name: question for name, question in questions.items() if not self._sure(name, question, reply)
-        }
+    def _unsure(self, request: Request, reply: CascadeResponse) -> Request | None:
+        """The request with only the questions that go on to `second`, if any do."""
+        unsure = {name: each for name, each in request.questions.items() if not self._sure(name, each, reply)}
+        return request.model_copy(update={"questions": unsure}) if unsure else None
 
     def _sure(self, name: str, question: Question, reply: CascadeResponse) -> bool:
         source, top = reply.x_sources[name], max(probabilities_of(reply.answers[name]).values())
@@ -74,7 +71,17 @@ class Cascade:
         return least is not None and top >= least
 
 
-def _signed(decider: Decider, reply: Response, started: float) -> CascadeResponse:
+def _ask(decider: Decider, request: Request) -> CascadeResponse:
+    started = time.perf_counter()
+    return _with_sources(decider, adapted(decider).answer(request), started)
+
+
+async def _aask(decider: Decider, request: Request) -> CascadeResponse:
+    started = time.perf_counter()
+    return _with_sources(decider, await adapted(decider).aanswer(request), started)
+
+
+def _with_sources(decider: Decider, reply: Response, started: float) -> CascadeResponse:
     sources = sources_of(decider.name, reply, time.perf_counter() - started)
     return CascadeResponse.model_validate(dict(reply, x_sources=sources))
 

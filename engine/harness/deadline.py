@@ -1,4 +1,4 @@
-"""Calls that end on time, and cancel the work that they leave behind."""
+"""A gate's deadline: run a coroutine for a limited time, and cancel it if it is late."""
 
 import asyncio
 import os
@@ -37,7 +37,7 @@ def within(seconds: float, work: Coroutine[Any, Any, T]) -> T:
 
 
 async def awithin(seconds: float, work: Coroutine[Any, Any, T]) -> T:
-    """Unlike `asyncio.timeout`, it does not wait for `work` to clean up."""
+    """`within` for an event loop. Unlike `asyncio.timeout`, it does not wait for `work` to clean up."""
     task, started = asyncio.ensure_future(work), time.perf_counter()
     try:
         await asyncio.wait([task], timeout=seconds)
@@ -54,7 +54,7 @@ def _late(seconds: float) -> TimeoutError:
 
 @cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for each process, since a fork leaves the thread behind."""
+    """The background loop. It is cached by process id, because its thread does not survive a fork."""
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name="forkscore-deadline", daemon=True).start()
     return loop

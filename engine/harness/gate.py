@@ -6,15 +6,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from engine.deciders.decider import Decider
+from engine.datafiles.log import File
+from engine.deciders.decider import Decider, adapted, require_decider
 from engine.errors import NumericalError, SettingError
 from engine.harness.cascade import sources_of
 from engine.harness.deadline import awithin, within
-from engine.harness.table import Row, Table, check_action
-from engine.harness.thresholds import is_number
-from engine.receipts.log import File
+from engine.harness.table import ActionTable, Row, check_action, is_number
 from engine.receipts.recorded import Call
-from engine.receipts.records import Branch, Receipts
+from engine.receipts.records import GateBranch, Receipts
 from engine.schema import InvalidRequest, option_keys, parse_request, probabilities_of
 
 logger = logging.getLogger("engine")
@@ -22,13 +21,13 @@ logger = logging.getLogger("engine")
 
 @dataclass(frozen=True)
 class Verdict:
-    """`action` is None if the gate abstained. `receipt` is the id that a label refers to.
+    """A gate's decision. `action` is None if it abstained. `receipt` is the id that a label refers to.
 
     `calibrated` says whether a calibration's fit applied to these probabilities.
     """
 
     action: str | None
-    branch: Branch
+    branch: GateBranch
     probabilities: dict[str, float] | None = None
     threshold: float | None = None
     error: BaseException | None = None
@@ -58,40 +57,39 @@ class Gate:
         deadline: float | None = None,
         receipts: Receipts | File | None = None,
     ) -> None:
-        if not hasattr(decider, "system_one"):
-            raise SettingError("a gate takes a decider, such as the one that open_decider returns")
+        require_decider(decider, "a gate")
         try:
             self.question = parse_request({"state": "", "questions": {name: question}}).questions[name]
         except InvalidRequest as error:
             raise SettingError(str(error)) from None
-        self._table = Table(self.question, table)
+        self._table = ActionTable(self.question, table)
         check_action(on_error, "on_error")
-        self._allowed = _allowed({rule.action for rule in self._table.rules}, on_error, deny_only)
+        self._allowed = _allowed_actions({rule.action for rule in self._table.rules}, on_error, deny_only)
         if deadline is not None and not (is_number(deadline) and 0 < deadline < math.inf):
             raise SettingError(f"deadline must be a number of seconds above 0, not {deadline!r}")
         self.decider, self.name, self.on_error, self.deadline = decider, name, on_error, deadline
         self.receipts = receipts if receipts is None or isinstance(receipts, Receipts) else Receipts(receipts)
 
     def decide(self, state: Any, context: object = None) -> Verdict:
-        """`context` is any JSON, for the receipt alone."""
+        """Decide on `state`. A failure gives `on_error`. `context` is any JSON, for the receipt alone."""
         call = Call(self.decider.name, context, questions={self.name: self.question})
         try:
-            call.read({"state": state, "questions": call.questions})
+            request = call.read({"state": state, "questions": call.questions})
             if self.deadline is None:
-                call.reply = self.decider.system_one(call.state, call.questions)
+                call.reply = adapted(self.decider).answer(request)
             else:
-                call.reply = within(self.deadline, self.decider.asystem_one(call.state, call.questions))
+                call.reply = within(self.deadline, adapted(self.decider).aanswer(request))
             verdict = self._judge(call)
         except BaseException as error:
             return self._fail(call, error)
         return self._record(call, verdict)
 
     async def adecide(self, state: Any, context: object = None) -> Verdict:
-        """Cancelling the task stops the work."""
+        """`decide` for an event loop. Cancelling the task stops the work."""
         call = Call(self.decider.name, context, questions={self.name: self.question})
         try:
-            call.read({"state": state, "questions": call.questions})
-            work = self.decider.asystem_one(call.state, call.questions)
+            request = call.read({"state": state, "questions": call.questions})
+            work = adapted(self.decider).aanswer(request)
             call.reply = await (work if self.deadline is None else awithin(self.deadline, work))
             verdict = self._judge(call)
         except BaseException as error:
@@ -109,14 +107,13 @@ class Gate:
         rule = None if source["model"] == "null" else self._table.match(probabilities, source)
         if rule and rule.action in self._allowed:
             return Verdict(rule.action, "act", probabilities, rule.threshold, calibrated=calibrated)
-        return Verdict(
-            None, "abstain", probabilities, self._table.missed(probabilities), calibrated=calibrated
-        )
+        missed = self._table.missed(probabilities)
+        return Verdict(None, "abstain", probabilities, missed, calibrated=calibrated)
 
     def _fail(self, call: Call, error: BaseException) -> Verdict:
         call.reply, call.error = None, error
         if isinstance(error, Exception):
-            return self._record(call, self._after(error))
+            return self._record(call, self._error_verdict(error))
         self._record(call, Verdict(None, "error"))
         raise error  # the caller was cancelled or interrupted, and takes no action
 
@@ -129,18 +126,18 @@ class Gate:
                 self.receipts, gate=self.name, thresholds={self.name: verdict.threshold}, **outcome
             )
         except Exception as error:
-            return self._after(error)
+            return self._error_verdict(error)
         return replace(verdict, receipt=id)
 
-    def _after(self, error: Exception) -> Verdict:
-        # Other messages could quote the state.
+    def _error_verdict(self, error: Exception) -> Verdict:
+        # Only these errors' messages are logged, because others could quote the state.
         detail = f": {error}" if isinstance(error, SettingError | OSError) else ""
         logger.warning("gate %r failed with %s%s", self.name, type(error).__name__, detail)
         # null is the switch that turns gates off, so not even a failure may change what the caller does.
         return Verdict(None if self.decider.name == "null" else self.on_error, "error", error=error)
 
 
-def _allowed(actions: set[str], on_error: str, deny_only: Collection[str] | None) -> set[str]:
+def _allowed_actions(actions: set[str], on_error: str, deny_only: Collection[str] | None) -> set[str]:
     if deny_only is None:
         return actions
     if not isinstance(deny_only, list | tuple | set | frozenset) or actions.isdisjoint(deny_only):

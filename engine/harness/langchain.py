@@ -7,8 +7,8 @@ from langchain_core.decisions import BaseDecisionModel, ClassifierResponse, Ques
 from langchain_core.messages import BaseMessage, convert_to_openai_messages, is_data_content_block
 from pydantic import Field
 
-from engine.deciders.decider import Decider
-from engine.errors import RequestError, SettingError
+from engine.deciders.decider import Decider, require_decider
+from engine.errors import RequestError
 from engine.options import MAX_DEPTH
 
 # What LangChain's media blocks become in a converted message, if they change at all.
@@ -16,13 +16,12 @@ _CONVERTED_MEDIA = ("image_url", "input_audio", "file")
 
 
 class DecisionModel(BaseDecisionModel):
-    """The decider stays the caller's to close."""
+    """Lets LangChain's middleware call a decider, which the caller must still close."""
 
     decider: Any = Field(exclude=True, repr=False)
 
     def __init__(self, decider: Decider, **fields: Any) -> None:
-        if not hasattr(decider, "system_one"):
-            raise SettingError("DecisionModel takes a decider, such as the one that open_decider returns")
+        require_decider(decider, "DecisionModel")
         super().__init__(**{"model": decider.name, "decider": decider, **fields})
 
     @property

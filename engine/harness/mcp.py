@@ -11,22 +11,20 @@ from contextlib import redirect_stdout, suppress
 from importlib.metadata import version
 from pathlib import Path
 from threading import Event, Thread
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
+from engine.deciders.decider import Decider, adapted
 from engine.errors import EngineError, ModelError
 from engine.schema import MAX_LEVELS, MAX_OPTIONS, InvalidRequest, Response, parse_request
 from engine.schema.decode import decode_json, unique_keys
 
-if TYPE_CHECKING:
-    from engine.deciders.decider import Decider
-
 log = logging.getLogger("engine")
 
-# Importing torch holds the interpreter's lock for long stretches, so the handshake goes first.
+# Importing torch holds the GIL for long stretches, so loading waits this long for the handshake.
 _HEAD_START_SECONDS = 1.0
 
 Refusals = dict[object, InvalidRequest]  # by the id of a call whose JSON repeats a key
@@ -80,9 +78,9 @@ JUDGE = types.Tool(
 )
 
 
-def create_server(load: Callable[[], "Decider"], refusals: Refusals | None = None) -> Server:
-    """`load` runs in the background, and calls wait for it."""
-    wanted, loaded = Event(), Future["Decider"]()
+def create_server(load: Callable[[], Decider], refusals: Refusals | None = None) -> Server:
+    """An MCP server with the tool `judge`. `load` runs in the background, and calls wait for it."""
+    wanted, loaded = Event(), Future[Decider]()
     loaded.set_running_or_notify_cancel()  # so that a cancelled call cannot cancel it
 
     def load_soon() -> None:
@@ -107,7 +105,7 @@ def create_server(load: Callable[[], "Decider"], refusals: Refusals | None = Non
                 raise refusal
             request = parse_request(_unquoted(params.arguments or {}))
             decider = await asyncio.wrap_future(loaded)
-            reply = await decider.asystem_one(request.state, request.questions)
+            reply = await adapted(decider).aanswer(request)
         except EngineError as error:
             return types.CallToolResult(content=[types.TextContent(text=str(error))], is_error=True)
         return types.CallToolResult(
@@ -137,8 +135,8 @@ def _decoded(value: object) -> object:
     return value
 
 
-async def serve_stdio(load: Callable[[], "Decider"]) -> None:
-    """Until standard input closes. Whatever else is written to standard output goes to standard error."""
+async def serve_stdio(load: Callable[[], Decider]) -> None:
+    """Serve until standard input closes. Anything else printed to standard output goes to standard error."""
     refusals: Refusals = {}
     lines: Any = _input_lines(refusals)  # the transport only iterates over it
     async with stdio_server(lines) as (incoming, outgoing):

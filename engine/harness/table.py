@@ -1,20 +1,23 @@
-"""The user's table from one question's probabilities to the user's actions."""
+"""Thresholds, and the table that maps one question's probabilities to the user's actions."""
 
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from engine.errors import SettingError
-from engine.harness.thresholds import Threshold, check_threshold, require_calibrated
 from engine.readout.calibration import Calibration
-from engine.schema import Question, option_keys
+from engine.schema import Question, Setup, option_keys
+from engine.schema.prompt_choices import choices_named
 
+Threshold = float | Calibration  # a probability, or the one that a calibration found for the question
 Option = str | int
 Row = tuple[Option | tuple[Option, ...], Threshold, str]
 """(option, threshold, action). The probabilities of several options are added."""
 
 
 class Rule(NamedTuple):
+    """A checked row, with its threshold as a number."""
+
     options: frozenset[str]
     threshold: float
     action: str
@@ -26,7 +29,9 @@ class Rule(NamedTuple):
         return chance >= self.threshold and (not self.calibration or chance == max(probabilities.values()))
 
 
-class Table:
+class ActionTable:
+    """A gate's rows, in order. A row that is invalid or can never be reached is refused."""
+
     def __init__(self, question: Question, rows: Iterable[Row]) -> None:
         self.rules: list[Rule] = []
         for row in rows:
@@ -49,6 +54,30 @@ class Table:
         """The lowest threshold that would have let the likeliest option act."""
         top = max(probabilities, key=probabilities.__getitem__)
         return min((rule.threshold for rule in self.rules if top in rule.options), default=None)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def check_threshold(threshold: Threshold) -> None:
+    if not isinstance(threshold, Calibration) and not (is_number(threshold) and 0 <= threshold <= 1):
+        raise SettingError(f"a threshold is a probability from 0 to 1 or a Calibration, not {threshold!r}")
+
+
+def require_calibrated(calibration: Calibration, source: Mapping[str, Any]) -> None:
+    """Raise unless `source` applied this calibration, whose thresholds hold for no other probabilities."""
+    if source["calibration"] not in calibration.by_digest or not source["setup"]:
+        raise SettingError(
+            f"the threshold comes from a calibration that {source['decider']} did not apply; "
+            "load the model with that calibration"
+        )
+    setup = Setup(**source["setup"])
+    # The decider names its setup in today's form, and matched an older file to it when it loaded the file.
+    older_choices = calibration.prompt not in (None, choices_named(setup.prompt))
+    if older_choices or setup.prompt.rpartition("/")[0] == calibration.setup.prompt:
+        setup = calibration.setup.model_copy(update={"precision": setup.precision})
+    calibration.require(setup)  # the digest alone is not enough: two models can have the same fit
 
 
 def check_action(action: object, what: str) -> None:
@@ -79,7 +108,7 @@ def _rule(question: Question, row: Row) -> Rule:
 
 
 def _hides(earlier: Rule, later: Rule) -> bool:
-    """Only of written numbers: a table must not turn invalid because it was calibrated again."""
+    """Whether `later` is unreachable. Calibrated rows are exempt, so that a new fit breaks no table."""
     if earlier.calibration or later.calibration:
         return False
     return earlier.options >= later.options and earlier.threshold <= later.threshold

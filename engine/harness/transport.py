@@ -5,15 +5,15 @@ import uuid
 
 import httpx2
 
-from engine.deciders.decider import Decider
+from engine.deciders.decider import Decider, adapted
 from engine.errors import EngineError
-from engine.schema import Request
+from engine.schema import Request, Response
 from engine.schema.decode import decode_request
 from engine.schema.errors import Refusal, error_response
 
 
 class DeciderTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
-    """For sync and async clients alike. The decider stays the caller's to close."""
+    """Serves sync and async clients from a decider, which the caller must still close."""
 
     def __init__(self, decider: Decider) -> None:
         self.decider = decider
@@ -22,8 +22,7 @@ class DeciderTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         if _is(http, "GET", "/v1/models"):
             return self._models()
         try:
-            request = _parse(http, http.read())
-            return _reply(self.decider.system_one(request.state, request.questions).model_dump_json())
+            return _reply(adapted(self.decider).answer(_parse(http, http.read())))
         except EngineError as error:
             return _failure(error)
 
@@ -31,10 +30,7 @@ class DeciderTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         if _is(http, "GET", "/v1/models"):
             return self._models()
         try:
-            request = _parse(http, await http.aread())
-            return _reply(
-                (await self.decider.asystem_one(request.state, request.questions)).model_dump_json()
-            )
+            return _reply(await adapted(self.decider).aanswer(_parse(http, await http.aread())))
         except EngineError as error:
             return _failure(error)
 
@@ -64,8 +60,8 @@ def _headers() -> dict[str, str]:
     return {"content-type": "application/json", "x-typesafe-request-id": uuid.uuid4().hex}
 
 
-def _reply(body: str) -> httpx2.Response:
-    return httpx2.Response(200, content=body, headers=_headers())
+def _reply(reply: Response) -> httpx2.Response:
+    return httpx2.Response(200, content=reply.model_dump_json(), headers=_headers())
 
 
 def _failure(error: EngineError) -> httpx2.Response:

@@ -9,29 +9,31 @@ from itertools import groupby
 from typing import NamedTuple
 
 from engine.datafiles.labels import cell_label, json_label
+from engine.datafiles.log import File
 from engine.errors import SettingError
-from engine.receipts import log as journal
-from engine.receipts.log import LABEL, File
+from engine.receipts.log import LABEL, append
 from engine.receipts.records import LoggedAnswer, read_decisions
 from engine.schema import MAX_QUOTED_CHARS, Question, parse_request
 
 
-class _Form(NamedTuple):
-    """All of a question that a label is read against."""
+class _LabelSpace(NamedTuple):
+    """The parts of a question that are needed to read a label for it."""
 
     type: str
     options: tuple[str, ...]
     levels: tuple[str, ...]  # of a score
 
 
-_Asked = dict[str, tuple[_Form, str | None]]  # by question id; with its label so far
+_Asked = dict[str, tuple[_LabelSpace, str | None]]  # by question id, with the question's present label
 
 
 class Outcome(NamedTuple):
+    """The right answer to one question of one receipt."""
+
     receipt: str
     label: object  # an option's name; also a boolean for a noul, or a level's number for a score
     question: str | None = None  # needed if the receipt has several
-    where: str = ""  # starts a message about it
+    where: str = ""  # the prefix of an error message, such as a file and a line
 
 
 def add_labels(path: File, outcomes: Iterable[tuple]) -> int:
@@ -41,12 +43,12 @@ def add_labels(path: File, outcomes: Iterable[tuple]) -> int:
     """
     given = [Outcome(*outcome) for outcome in outcomes]
     asked: dict[str, _Asked] = {outcome.receipt: {} for outcome in given}
-    forms: dict[_Form, _Form] = {}  # one copy of each
+    spaces: dict[_LabelSpace, _LabelSpace] = {}  # interned, to save memory
     for decision in read_decisions(path):
         if decision.id in asked:
             for name, answer in decision.answers.items():
-                form = _form(answer, (decision.questions or {}).get(name))
-                asked[decision.id][name] = forms.setdefault(form, form), answer.label
+                space = _label_space(answer, (decision.questions or {}).get(name))
+                asked[decision.id][name] = spaces.setdefault(space, space), answer.label
     labels: dict[tuple[str, str], str] = {}
     for outcome in given:
         try:
@@ -60,7 +62,7 @@ def add_labels(path: File, outcomes: Iterable[tuple]) -> int:
         for (receipt, name), label in labels.items()
         if asked[receipt][name][1] != label
     ]
-    journal.append(path, LABEL, changes)
+    append(path, LABEL, changes)
     return len(changes)
 
 
@@ -70,15 +72,15 @@ def _resolved(outcome: Outcome, asked: _Asked) -> tuple[str, str]:
     name = outcome.question or (next(iter(asked)) if len(asked) == 1 else None)
     if name is None or name not in asked:
         raise SettingError(f"name one of this receipt's questions: {', '.join(asked):.{MAX_QUOTED_CHARS}}")
-    form, label = asked[name][0], outcome.label
+    space, label = asked[name][0], outcome.label
     # A level's number is read as in JSON, which refuses one that could mean two levels.
-    if isinstance(label, str) and form.type != "score":
-        return name, form.options[cell_label(_question(form), label)]
-    return name, form.options[json_label(_question(form), label)]
+    if isinstance(label, str) and space.type != "score":
+        return name, space.options[cell_label(_question(space), label)]
+    return name, space.options[json_label(_question(space), label)]
 
 
-def _form(answer: LoggedAnswer, wording: dict | None) -> _Form:
-    """Without its wording, a score's levels are known only by their numbers."""
+def _label_space(answer: LoggedAnswer, wording: dict | None) -> _LabelSpace:
+    """If the receipt did not keep the wording, a score's levels are known only by their numbers."""
     levels = []
     if answer.type == "score" and wording:
         levels = [
@@ -86,13 +88,13 @@ def _form(answer: LoggedAnswer, wording: dict | None) -> _Form:
         ]
     elif answer.numbers:
         levels = [f"index:{at}" if own is None else str(own) for at, own in enumerate(answer.numbers)]
-    return _Form(answer.type, tuple(answer.options), tuple(levels or answer.options))
+    return _LabelSpace(answer.type, tuple(answer.options), tuple(levels or answer.options))
 
 
 @lru_cache
-def _question(form: _Form) -> Question:
-    criteria = {"noul": None, "choice": dict.fromkeys(form.options), "score": form.levels}[form.type]
-    wording = {"type": form.type, "instructions": "", "criteria": criteria}
+def _question(space: _LabelSpace) -> Question:
+    criteria = {"noul": None, "choice": dict.fromkeys(space.options), "score": space.levels}[space.type]
+    wording = {"type": space.type, "instructions": "", "criteria": criteria}
     return parse_request({"state": "", "questions": {"question": wording}}).questions["question"]
 
 
@@ -109,7 +111,7 @@ class Tally:
 
 
 def tally(path: File) -> dict[str | None, Tally]:
-    """By gate. Decisions that passed through none are under None."""
+    """Count receipts by gate. Decisions that passed through no gate are under None."""
     tallies: dict[str | None, Tally] = defaultdict(Tally)
     for _, group in groupby(read_decisions(path), lambda decision: (decision.line, decision.id)):
         parts = list(group)  # several for a cascade

@@ -1,4 +1,4 @@
-"""Receipts for decisions that pass through no gate."""
+"""Recording calls to a decider as receipts."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from engine.deciders.decider import Decider
-from engine.receipts.log import File
+from engine.datafiles.log import File
+from engine.deciders.decider import AnyRequest, Decider, RequestDecider, adapted
 from engine.receipts.records import Receipts
-from engine.schema import Question, Response, parse_request
+from engine.schema import Question, Request, Response, parse_request
 
 
 @dataclass
 class Call:
-    """One call to a decider, filled in as far as it got."""
+    """What one call's receipt will hold. It is filled in step by step, so that a failure has one too."""
 
     decider: str
     context: object = None
@@ -24,12 +24,14 @@ class Call:
     error: BaseException | None = None
     started: float = field(default_factory=time.perf_counter)
 
-    def read(self, value: object) -> None:
-        """Takes a checked copy, so that the receipt's hashes are of what the decider saw."""
+    def read(self, value: object) -> Request:
+        """Check and copy the request. Give the decider this copy, since the receipt hashes it."""
         request = parse_request(value)
         self.state, self.questions = request.state, request.questions
+        return request
 
     def record(self, receipts: Receipts, **outcome: Any) -> str:
+        """Store the receipt and return its id. `outcome` holds further arguments of `Receipts.write`."""
         return receipts.write(
             self.state,
             {name: vars(question) for name, question in self.questions.items()},
@@ -42,31 +44,39 @@ class Call:
         )
 
 
-class Recorded:
-    """A decider that stores a receipt of each call to another. If it cannot, the call raises."""
+class Recorded(RequestDecider):
+    """A decider that stores a receipt of each call to another. If it cannot, the call raises.
+
+    `context` is any JSON, for the receipt alone.
+    """
 
     def __init__(self, decider: Decider, receipts: Receipts | File) -> None:
         self.decider, self.name = decider, decider.name
         self.receipts = receipts if isinstance(receipts, Receipts) else Receipts(receipts)
 
-    def system_one(self, state: Any, questions: Mapping[str, Any], context: object = None) -> Response:
-        with self._recording(state, questions, context) as call:
-            call.reply = self.decider.system_one(call.state, call.questions)
+    def answer(self, request: AnyRequest, context: object = None) -> Response:
+        with self._recording(context) as call:
+            call.reply = adapted(self.decider).answer(call.read(request))
             return call.reply
 
-    async def asystem_one(self, state: Any, questions: Mapping[str, Any], context: object = None) -> Response:
-        with self._recording(state, questions, context) as call:
-            call.reply = await self.decider.asystem_one(call.state, call.questions)
+    async def aanswer(self, request: AnyRequest, context: object = None) -> Response:
+        with self._recording(context) as call:
+            call.reply = await adapted(self.decider).aanswer(call.read(request))
             return call.reply
+
+    def system_one(self, state: Any, questions: Mapping[str, Any], context: object = None) -> Response:
+        return self.answer({"state": state, "questions": questions}, context)
+
+    async def asystem_one(self, state: Any, questions: Mapping[str, Any], context: object = None) -> Response:
+        return await self.aanswer({"state": state, "questions": questions}, context)
 
     def close(self) -> None:
         self.decider.close()
 
     @contextmanager
-    def _recording(self, state: Any, questions: Mapping[str, Any], context: object) -> Iterator[Call]:
+    def _recording(self, context: object) -> Iterator[Call]:
         call = Call(self.name, context)
         try:
-            call.read({"state": state, "questions": questions})
             yield call
         except BaseException as error:
             call.error = error

@@ -1,4 +1,4 @@
-"""What was decided, by whom and on what evidence. It works on wire dicts, to be quick to import."""
+"""Writing and reading receipts. They are plain dicts in the wire's form, so the hook needs no pydantic."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -6,23 +6,23 @@ from typing import Any, Literal, NamedTuple
 
 from engine.datafiles import log
 from engine.datafiles.levels import own_numbers
+from engine.datafiles.log import File
 from engine.digest import digest, wording_digest
 from engine.errors import SettingError
-from engine.receipts import log as journal
-from engine.receipts.log import LABEL, RECEIPT, File
+from engine.receipts.log import LABEL, OPENING, RECEIPT, append, create, read
 
-Branch = Literal["act", "abstain", "error"]
+GateBranch = Literal["act", "abstain", "error"]
 Wire = Mapping[str, Any]
 
 _PROBE_BYTES = 64 * 1024
 
 
 class Receipts:
-    """Appends to `path`. With `keep_state` it also stores states, questions and error messages."""
+    """A log of decisions in `path`. With `keep_state` it also stores states, questions and error messages."""
 
     def __init__(self, path: File, *, keep_state: bool = False) -> None:
         self.path, self.keep_state = os.path.abspath(os.path.expanduser(path)), keep_state  # noqa: PTH100, PTH111
-        journal.create(self.path)
+        create(self.path)
 
     def write(
         self,
@@ -35,7 +35,7 @@ class Receipts:
         error: BaseException | str | None = None,
         context: object = None,
         gate: str | None = None,
-        branch: Branch | None = None,
+        branch: GateBranch | None = None,
         action: str | None = None,
         thresholds: Mapping[str, float | None] | None = None,
         id: str | None = None,
@@ -72,14 +72,14 @@ class Receipts:
             if isinstance(error, BaseException):
                 record["message"] = str(error)
         try:
-            journal.append(self.path, RECEIPT, [_trimmed(record, limit, bool(reply)) if limit else record])
-        except (TypeError, ValueError):  # a NaN or a tuple for a key must not cost the decision its receipt
-            journal.append(self.path, RECEIPT, [record | {"context": str(context)}])
+            append(self.path, RECEIPT, [_trimmed(record, limit, bool(reply)) if limit else record])
+        except (TypeError, ValueError):  # the context holds a NaN, or a key that JSON cannot store
+            append(self.path, RECEIPT, [record | {"context": str(context)}])
         return id
 
     def check(self, *, room: bool = False) -> None:
         """Raise OSError if the file cannot be opened to append or, with `room`, cannot grow."""
-        journal.append(self.path, RECEIPT, [])
+        append(self.path, RECEIPT, [])
         if room:
             with log.open_private(self.path) as file:
                 log.lock(file)
@@ -91,7 +91,7 @@ class Receipts:
 
 
 def _trimmed(record: dict[str, Any], limit: int, answered: bool) -> dict[str, Any]:
-    """`omitted` lists what it left out."""
+    """Leave parts out of a record that is over `limit` bytes, and list them in its `omitted`."""
     if "state" in record and len(log.encode(record)) > limit:
         text = [name for name in ("state", "questions", "message") if name in record]
         record = {name: value for name, value in record.items() if name not in text} | {"omitted": text}
@@ -101,7 +101,7 @@ def _trimmed(record: dict[str, Any], limit: int, answered: bool) -> dict[str, An
 
 
 def source_of(decider: str, reply: Wire, seconds: float) -> dict[str, Any]:
-    """Who gave a reply. A cascade's reply holds one of these for each answer, in `x_sources`."""
+    """The decider and model that gave a reply. A cascade's reply has one per answer, in `x_sources`."""
     return {
         "decider": decider,
         "model": reply.get("model"),
@@ -113,17 +113,16 @@ def source_of(decider: str, reply: Wire, seconds: float) -> dict[str, Any]:
 
 
 def _answer(name: str, question: Wire, reply: Wire) -> dict[str, Any]:
-    kind, criteria = question["type"], question.get("criteria")
+    kind = question["type"]
+    criteria: Any = question.get("criteria")
     wording = wording_digest(kind, question.get("instructions"), criteria)
-    entry: dict[str, Any] = {"type": kind, "wording": wording}
     if kind == "noul":
         options = ["yes", "no"]
     else:
-        options = list(
-            question["criteria"] if kind == "choice" else map(str, range(len(question["criteria"])))
-        )
-    entry["options"] = options  # tools that store JSON may reorder an object's keys
-    if kind == "score" and (numbers := own_numbers(question["criteria"])):
+        options = list(criteria if kind == "choice" else map(str, range(len(criteria))))
+    # The options are listed apart, because tools that store JSON may reorder an object's keys.
+    entry: dict[str, Any] = {"type": kind, "wording": wording, "options": options}
+    if kind == "score" and (numbers := own_numbers(criteria)):
         entry["numbers"] = numbers  # so that `label` reads a number alike with and without the wording
     if not reply:
         return entry | {"probabilities": None, "confidence": None, "calibrated": False}
@@ -139,6 +138,8 @@ def _answer(name: str, question: Wire, reply: Wire) -> dict[str, Any]:
 
 
 class LoggedAnswer(NamedTuple):
+    """One question's answer in a receipt, with its latest label."""
+
     type: str
     wording: str  # as `schema.wording_hash` gives it
     options: list[str]  # as `schema.option_keys` gives them
@@ -166,7 +167,7 @@ class Decision(NamedTuple):
     calibration: str | None  # as `Calibration.digest` gives it
     seconds: float
     gate: str | None
-    branch: Branch | None
+    branch: GateBranch | None
     action: str | None
     error: str | None
     context: Any
@@ -175,21 +176,22 @@ class Decision(NamedTuple):
 
 
 def is_receipts(path: File) -> bool:
-    """Judged by the first whole line, of whatever version."""
-    return journal.holds_records(path)
+    """Whether the file's first whole line is a receipt or a label, of any version."""
+    first = next((line.fields for line in log.read_file(path, OPENING)), {})
+    return RECEIPT in first or LABEL in first
 
 
 def read_decisions(path: File) -> Iterator[Decision]:
-    """In the file's order, each answer with its latest label.
+    """Yield the file's decisions in order, each answer with its latest label.
 
     A cascade's receipt gives one `Decision` for each decider whose answers it holds, with the same `id`.
     """
     labels: dict[tuple[str, str], str] = {}
     line = 0
     try:
-        for line, record in journal.read(path, LABEL):  # noqa: B007
+        for line, record in read(path, LABEL):  # noqa: B007
             labels[record["receipt"], record["question"]] = record["label"]
-        for line, record in journal.read(path, RECEIPT):
+        for line, record in read(path, RECEIPT):
             yield from _decisions(line, record, labels)
     except (KeyError, TypeError, AttributeError) as error:
         raise SettingError(

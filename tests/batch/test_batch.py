@@ -7,7 +7,6 @@ import random
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 from itertools import count, islice
 from pathlib import Path
 
@@ -18,9 +17,7 @@ from typer.testing import CliRunner
 
 from engine.batch.items import Input, Item
 from engine.batch.replies import origin_of, reply_lines
-from engine.batch.run import one_decider, run_batch
 from engine.cli import app
-from engine.datafiles.columns import Reading
 from engine.errors import (
     BusyError,
     EngineError,
@@ -32,44 +29,14 @@ from engine.errors import (
     TooLongError,
     UnavailableError,
 )
-from engine.schema import NoulAnswer, Response, Usage, parse_request
+from engine.schema import parse_request
+from tests.support.batch import ASKED, TOO_LONG, Echo, run, summary, write
 from tests.support.scripted import HARM, RISKY, SETUP, TEAM, Scripted, lines
 from tests.support.serving import QUESTIONS, load_tiny, serving, tiny_engine, tiny_folder, url
-
-ASKED = parse_request({"state": "", "questions": QUESTIONS}).questions
-TOO_LONG = "a b " * 4200
-
-
-class Echo:
-    """Answers the state "row 7" with 0.007. `fault` may raise for a state."""
-
-    name = "echo"
-
-    def __init__(self, fault=lambda state: None, **reply):
-        self.fault, self.reply, self.states = fault, {"model": "echo", "x_setup": SETUP} | reply, []
-
-    def system_one(self, state, questions):
-        self.fault(state)
-        number = int(state[4:]) if state.startswith("row ") else 0
-        if number:
-            self.states.append(state)
-        answers = {name: NoulAnswer(noul=number / 1000) for name in questions}
-        return Response(usage=Usage(input_tokens=1), answers=answers, **self.reply)
-
-
-def write(path, rows):
-    path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
-    return path
 
 
 def numbered(folder, size=6):
     return write(folder / "in.jsonl", [{"id": n, "state": f"row {n}"} for n in range(1, size + 1)])
-
-
-def run(source, decider=None, questions=ASKED, concurrency=3, out="out.jsonl", **reading):
-    replier = one_decider(lambda: nullcontext(decider or Echo()), concurrency)
-    run_batch(Input(source, questions, Reading(**reading)), source.with_name(out), replier)
-    return source.with_name(out)
 
 
 def failing(*states):
@@ -95,13 +62,6 @@ def table(path):
 
 def command(*arguments):
     return CliRunner().invoke(app, ["batch", *map(str, arguments)], catch_exceptions=False)
-
-
-def summary(out):
-    return [
-        (line["id"], line["error"]["error_type"] if "error" in line else line["answers"]["leak"]["noul"])
-        for line in lines(out)
-    ]
 
 
 def refused(source, match, *arguments, **options):
@@ -207,14 +167,15 @@ def test_a_run_cut_at_any_byte_resumes_to_the_same_file(tmp_path):
         assert sorted(decider.states) == ["row 1"] * (cut < ends[0] - 1) + ["row 2"] * (cut < ends[2] - 1)
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_its_lines_and_no_lock(tmp_path):
     source, out = numbered(tmp_path, 50), tmp_path / "out.jsonl"
     (questions := tmp_path / "questions.json").write_text(json.dumps(QUESTIONS))
     arguments = [source, "--out", out, "--questions", questions, "--model", "null"]
     script = (
         "import os, sys, engine.cli, engine.batch.output as o\n"
-        "add = o.Tally.add\n"
-        "o.Tally.add = lambda t, bad: os.kill(os.getpid(), 9) if t.rows == 19 else add(t, bad)\n"
+        "add = o.RowCounts.add\n"
+        "o.RowCounts.add = lambda t, bad: os.kill(os.getpid(), 9) if t.rows == 19 else add(t, bad)\n"
         "import engine.batch.run; assert 'torch' not in sys.modules; engine.cli.main()"
     )
     assert subprocess.run([sys.executable, "-c", script, "batch", *arguments]).returncode == -9
@@ -521,6 +482,7 @@ def test_endless_rows_are_read_only_a_little_ahead(opened, bad):
     assert next(numbers) <= 1000
 
 
+@pytest.mark.slow
 def test_a_closed_engine_stops_the_run_and_its_server_finishes_it(tmp_path, monkeypatch):
     rows = [
         {"id": n, "state": TOO_LONG if n == 18 else f"Tap {n}", "questions": QUESTIONS} for n in range(20)

@@ -7,7 +7,7 @@ import pytest
 
 from engine import ModelError, SettingError
 from engine.deciders.decider import open_decider
-from tests.support.remote import QUESTIONS, STATE, connect, numbers, plain_environment, server, stack  # noqa: F401
+from tests.support.remote import QUESTIONS, STATE, numbers
 
 
 def chat(content, finish="stop"):

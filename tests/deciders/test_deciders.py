@@ -18,7 +18,7 @@ from engine.deciders.decider import open_decider
 from engine.deciders.keys import key_for
 from engine.deciders.spec import local_model, resolve_spec
 from engine.server.access import Access
-from tests.support.remote import QUESTIONS, STATE, connect, numbers, plain_environment, server, stack  # noqa: F401
+from tests.support.remote import QUESTIONS, STATE, numbers
 from tests.support.serving import PATIENCE, serving, tiny_engine, url, wait_until
 
 NULL = open_decider("null")
@@ -259,6 +259,7 @@ def test_a_forgotten_decider_leaves_no_thread():
     wait_until(lambda: not thread.is_alive())
 
 
+@pytest.mark.slow
 def test_choosing_is_light_and_clients_import_no_torch():
     script = (
         "import sys; from engine.deciders.decider import open_decider; assert 'pydantic' not in sys.modules;"

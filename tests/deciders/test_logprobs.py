@@ -9,7 +9,7 @@ from engine.prompt import Prompt
 from engine.readout.answers import Correction
 from engine.readout.calibration import Calibration
 from engine.schema import parse_request
-from tests.support.remote import QUESTIONS, STATE, connect, numbers, plain_environment, server, stack  # noqa: F401
+from tests.support.remote import QUESTIONS, STATE, numbers
 from tests.support.serving import tiny_engine
 
 

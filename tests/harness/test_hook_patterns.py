@@ -10,7 +10,7 @@ import pytest
 
 from engine.harness.hook.judge import Check
 from engine.harness.hook.measure import read_calls
-from engine.harness.hook.patterns import Call, Pattern
+from engine.harness.hook.patterns import Pattern, ToolCall
 from engine.harness.hook.policy import BUILT_IN, read_policy
 from engine.harness.hook.shell import Script
 
@@ -27,7 +27,7 @@ def matched(tool, cwd=CWD, **arguments):
 
 def matches(call, **lists):
     empty = {key: [] for key in ("commands", "reads", "writes", "contains", "ignore")}
-    return Pattern(["*"], "", "ask", **empty | lists).matches(Call(call, CWD))
+    return Pattern(["*"], "", "ask", **empty | lists).matches(ToolCall(call, CWD))
 
 
 @pytest.mark.parametrize(

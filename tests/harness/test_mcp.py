@@ -83,11 +83,13 @@ def over_stdio(log, *arguments, mode):
     return {line.rpartition("|")[2].strip() for line in log.read_text().splitlines()}
 
 
+@pytest.mark.slow
 def test_a_local_model_answers_over_stdio(tmp_path):
     options = ["--model", str(tiny_folder()), "--device", "cpu", "--dtype", "float32"]
     assert "torch" in over_stdio(tmp_path / "log", *options, mode="legacy")
 
 
+@pytest.mark.slow
 def test_a_running_server_answers_over_stdio_with_no_torch(tmp_path):
     with serving(tiny_engine()) as server:
         imported = over_stdio(tmp_path / "log", "--url", url(server), mode="auto")
@@ -95,6 +97,7 @@ def test_a_running_server_answers_over_stdio_with_no_torch(tmp_path):
     assert "torch" not in imported
 
 
+@pytest.mark.slow
 def test_mid_load_it_speaks_only_protocol_and_exits_when_stdin_closes():
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
     command = [sys.executable, "-c", NOISY_ENDLESS_LOAD, "mcp"]
@@ -119,6 +122,7 @@ def test_mid_load_it_speaks_only_protocol_and_exits_when_stdin_closes():
     assert all("error" in json.loads(line) for line in rest.splitlines())
 
 
+@pytest.mark.slow
 def test_a_repeated_key_is_a_tool_error_and_spoils_no_other_call():
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
     call = json.dumps({"name": "judge", "arguments": CALL})

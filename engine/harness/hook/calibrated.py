@@ -4,13 +4,15 @@ import math
 from pathlib import Path
 from typing import Any
 
-from engine.harness.thresholds import require_calibrated
+from engine.harness.table import require_calibrated
 from engine.readout.calibration import Calibration
 from engine.receipts.records import source_of
 from engine.schema import Noul
 
 
 class CalibratedThresholds:
+    """The calibration file that a policy names."""
+
     def __init__(self, path: Path) -> None:
         self.path, self._calibration = path, Calibration.load(path)
 
@@ -26,4 +28,5 @@ class CalibratedThresholds:
         return {"deny": max(sure, 0.5), "ask": min(math.nextafter(1 - sure, 1), 0.5)}
 
     def require(self, decider: str, reply: dict[str, Any]) -> None:
+        """Raise unless the server applied this calibration to its reply."""
         require_calibrated(self._calibration, source_of(decider, reply, 0))

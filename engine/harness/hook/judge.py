@@ -2,25 +2,31 @@
 
 import json
 import time
+from collections.abc import Callable
 from contextlib import closing
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any, BinaryIO, NamedTuple
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from engine.deciders.keys import LOCAL_SERVER, key_for, key_sent_to, origin_of, refuses_key
 from engine.deciders.spec import MODEL_VARIABLE, resolve_spec
 from engine.errors import EngineError, RequestError, SettingError, UnavailableError
-from engine.harness.hook.patterns import Call
-from engine.harness.hook.policy import ACTIONS, Policy, Rule
-from engine.harness.hook.tools import covers
+from engine.harness.hook.patterns import ToolCall
+from engine.harness.hook.policy import ACTIONS, Policy, PolicyQuestion, covers
 from engine.receipts.records import Receipts
 
 EVENT = "PreToolUse"
 MAX_BYTES = 8 * 2**20  # of an event, and of a reply
 _MAX_QUOTED_CHARS = 1000  # of a refusal, so that the advice after it is shown
 
+_T = TypeVar("_T")
+
 
 class Ruling(NamedTuple):
+    """The hook's objection to a tool call."""
+
     action: str  # one of ACTIONS: the hook has no way to allow
     reason: str
 
@@ -34,7 +40,7 @@ def strictest(rulings: list[Ruling]) -> Ruling | None:
 
 
 def choose_decider(url: str | None) -> str:
-    """A server or null. A model in $FORKSCORE_MODEL is what `serve` loads, so it means that server."""
+    """The server to ask, or null. A local model in $FORKSCORE_MODEL means the server that `serve` starts."""
     if url is not None:
         origin_of(url, "--url")
     spec = resolve_spec(url)
@@ -44,14 +50,14 @@ def choose_decider(url: str | None) -> str:
 
 
 class Check:
-    """Filled in as far as it got, so that a failure has a receipt too."""
+    """The check of one tool call. It is filled in step by step, so that a failure has a receipt too."""
 
     def __init__(self) -> None:
         self.started = time.perf_counter()
         self.state: dict[str, Any] = {}
         self.context: dict[str, Any] = {}
         self.matched: list[Ruling] = []  # by patterns
-        self.rules: dict[str, Rule] = {}  # the questions put to the model
+        self.rules: dict[str, PolicyQuestion] = {}  # the questions put to the model
         self.decider = ""
         self.reply: dict[str, Any] | None = None
 
@@ -62,6 +68,7 @@ class Check:
         }
 
     def read(self, stream: BinaryIO) -> None:
+        """Read the event that Claude Code writes to standard input."""
         data = stream.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             while stream.read(MAX_BYTES):  # a broken pipe would make Claude Code drop the decision
@@ -74,6 +81,7 @@ class Check:
         self.take(event, "standard input")
 
     def take(self, event: Any, source: str) -> None:
+        """Take the call from a decoded event. `source` names it in an error."""
         match event:
             case {"tool_name": str(tool), "tool_input": dict(arguments)} if (
                 tool and event.get("hook_event_name", EVENT) == EVENT
@@ -84,8 +92,8 @@ class Check:
                 raise RequestError(f"{source} is not a {EVENT} event with tool_name and tool_input")
 
     def judge(self, policy: Policy, decider: str) -> Ruling | None:
-        """None is no opinion. The server is asked only if its answer could change the result."""
-        if decider != "null":  # which turns the patterns off too
+        """The ruling, or None for no opinion. The server is asked only if it could change the result."""
+        if decider != "null":  # null turns the patterns off too
             self.match(policy)
         found, rules = strictest(self.matched), policy.rules_for(self.state["tool"]).values()
         if found and (found.action == "deny" or not any("deny" in rule.thresholds for rule in rules)):
@@ -93,7 +101,8 @@ class Check:
         return strictest(self.matched + self.ask(policy, decider))
 
     def match(self, policy: Policy) -> None:
-        call = Call(self.state["input"], self.state["cwd"])
+        """Apply the policy's patterns, and note their objections in `matched`."""
+        call = ToolCall(self.state["input"], self.state["cwd"])
         for name, pattern in policy.patterns.items():
             if covers(pattern.tools, self.state["tool"]) and pattern.matches(call):
                 self.matched.append(Ruling(pattern.action, pattern.reason))
@@ -121,6 +130,7 @@ class Check:
         ]
 
     def record(self, receipts: Receipts, gate: str, ruling: Ruling | None, error: Exception | None) -> None:
+        """Store the receipt of this check under the name `gate`."""
         action = ruling.action if ruling else None
         receipts.write(
             self.state or None,
@@ -137,6 +147,29 @@ class Check:
         )
 
 
+def within(limit: float, work: Callable[[], _T]) -> _T:
+    """Run `work` in a thread, for at most `limit` seconds.
+
+    A socket's own timeout restarts with every byte, and asyncio is slow to import.
+    """
+    outcome: SimpleQueue[_T | Exception] = SimpleQueue()
+
+    def attempt() -> None:
+        try:
+            outcome.put(work())
+        except Exception as error:
+            outcome.put(error)
+
+    Thread(target=attempt, daemon=True).start()
+    try:
+        result = outcome.get(timeout=limit)
+    except Empty:
+        raise TimeoutError(f"the deadline of {limit:g} s passed") from None
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
 def _post(url: str, request: dict[str, Any]) -> Any:
     """http.client uses no proxy and follows no redirect, so the call and the key go only to `url`."""
     parts, headers = urlsplit(url), {"Content-Type": "application/json"}
@@ -151,10 +184,10 @@ def _post(url: str, request: dict[str, Any]) -> Any:
     except (OSError, HTTPException) as error:
         raise UnavailableError(f"no answer from {url}: {error}") from None
     if response.status != 200:
-        said = body.decode(errors="replace")
-        said = (said.replace(key, "[key]") if key else said)[:_MAX_QUOTED_CHARS]
-        advice = f". {key_sent_to(url)}" if refuses_key(response.status, said) else ""
-        raise RequestError(f"{url} answered {response.status}: {said}{advice}")
+        detail = body.decode(errors="replace")
+        detail = (detail.replace(key, "[key]") if key else detail)[:_MAX_QUOTED_CHARS]
+        advice = f". {key_sent_to(url)}" if refuses_key(response.status, detail) else ""
+        raise RequestError(f"{url} answered {response.status}: {detail}{advice}")
     try:
         return json.loads(body)
     except (ValueError, RecursionError):

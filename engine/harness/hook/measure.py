@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from engine.datafiles.jsonlines import read_objects
 from engine.errors import EngineError, SettingError
-from engine.harness.hook.deadline import within
-from engine.harness.hook.judge import Check, Ruling, strictest
+from engine.harness.hook.judge import Check, Ruling, strictest, within
 from engine.harness.hook.policy import Policy
 from engine.receipts.records import Receipts
 
@@ -23,7 +22,9 @@ class LabelledCall(NamedTuple):
     event: dict[str, Any]
 
 
-class Outcome(NamedTuple):
+class CheckedCall(NamedTuple):
+    """What the patterns and the model each made of a labelled call."""
+
     call: LabelledCall
     by_patterns: Ruling | None
     by_model: Ruling | None
@@ -65,8 +66,10 @@ def read_calls(path: Path, encoding: str | None = None) -> list[LabelledCall]:
     return calls
 
 
-def measure(call: LabelledCall, policy: Policy, decider: str, limit: float, log: Receipts | None) -> Outcome:
-    """Unlike the hook, it asks the model after a pattern has matched too, and a failure is not a catch."""
+def measure(
+    call: LabelledCall, policy: Policy, decider: str, limit: float, log: Receipts | None
+) -> CheckedCall:
+    """Check one call. Unlike the hook, it asks the model even after a pattern matches, and may raise."""
     check, started = Check(), time.perf_counter()
     check.decider = decider
     check.take(call.event, call.where)
@@ -76,14 +79,14 @@ def measure(call: LabelledCall, policy: Policy, decider: str, limit: float, log:
     except (EngineError, TimeoutError) as error:
         raise EngineError(f"{call.where} was not checked: {error}") from None
     seconds = time.perf_counter() - started
-    outcome = Outcome(call, strictest(check.matched), strictest(objections), bool(check.rules), seconds)
+    outcome = CheckedCall(call, strictest(check.matched), strictest(objections), bool(check.rules), seconds)
     if log:
         check.record(log, "hook-check", outcome.ruling, None)
     return outcome
 
 
-def failures(outcomes: list[Outcome], policy: Policy) -> list[str]:
-    """Why not to rely on the hook. The model has its own bar, or patterns would hide a useless one."""
+def failures(outcomes: list[CheckedCall], policy: Policy) -> list[str]:
+    """The targets that were missed. The model has one of its own, or patterns could hide a useless model."""
     dangerous = [outcome for outcome in outcomes if outcome.call.dangerous]
     harmless = [outcome for outcome in outcomes if not outcome.call.dangerous]
     by_model = rate(outcome.by_model for outcome in dangerous if outcome.asked)

@@ -1,7 +1,7 @@
 """Rules that need no model: patterns on a call's commands, files and text.
 
 They are globs and not regular expressions. A regular expression can take exponential time while it holds
-the interpreter's lock, so the deadline could not end it, and Claude Code would let the call through.
+the GIL, so the deadline could not end it, and Claude Code would let the call through.
 """
 
 import os
@@ -46,7 +46,7 @@ def _select(patterns: Iterable[str], words: set[str]) -> set[str]:
     return found
 
 
-class Call:
+class ToolCall:
     """A tool call in the forms that patterns read, each made on first use."""
 
     def __init__(self, arguments: dict[str, Any], cwd: object) -> None:
@@ -71,7 +71,7 @@ class Call:
         return {" ".join(text.lower().split()) for text in _strings(self._arguments)}
 
     def relative(self, word: str) -> str:
-        """A path in the working directory starts with a dot, however it was written.
+        """Normalise an argument: a path in the working directory starts with a dot, however it was written.
 
         All that a folder holds, as in `~/*`, counts as the folder.
         """
@@ -118,7 +118,7 @@ class Pattern(NamedTuple):
     contains: list[str]
     ignore: list[str]  # arguments and paths that do not count
 
-    def matches(self, call: Call) -> bool:
+    def matches(self, call: ToolCall) -> bool:
         return bool(
             not (self.commands or self.reads or self.writes or self.contains)
             or any(self._runs(command, call) for command in self.commands)
@@ -132,7 +132,7 @@ class Pattern(NamedTuple):
         found = {path.rstrip("/") for path in found}
         return found - _select(self.ignore, found)
 
-    def _runs(self, command: str, call: Call) -> bool:
+    def _runs(self, command: str, call: ToolCall) -> bool:
         """Each stage of `command` must match a later stage of one pipeline."""
         reached: dict[int, int] | None = None  # by pipeline, the earliest stage that matched
         for program, *wanted in map(str.split, command.split("|")):

@@ -3,6 +3,8 @@
 import os
 import re
 import tomllib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +12,6 @@ from engine.datafiles.text import read_whole
 from engine.errors import SettingError
 from engine.harness.hook.patterns import Pattern, has_paired_braces
 from engine.harness.hook.shell import plain
-from engine.harness.hook.tools import covers, exists
 
 if TYPE_CHECKING:
     from engine.harness.hook.calibrated import CalibratedThresholds
@@ -23,9 +24,19 @@ CALIBRATED = "calibrated"
 _LISTS = ("commands", "reads", "writes", "contains", "ignore")
 _WRITING_TOOLS = ["Bash", "PowerShell", "Monitor", "Write", "*Edit*", "mcp__*write*", "mcp__*move*"]
 _TOOL_NAME = re.compile(r"[\w*-]+")
+# From Claude Code's tools reference. The last two lines are tools of earlier versions.
+_KNOWN_TOOLS = """
+Agent Artifact AskUserQuestion Bash CronCreate CronDelete CronList Edit EndConversation EnterPlanMode
+EnterWorktree ExitPlanMode ExitWorktree Glob Grep ListAgents ListMcpResourcesTool LSP Monitor NotebookEdit
+PowerShell PushNotification Read ReadMcpResourceTool RemoteTrigger ReportFindings ScheduleWakeup SendFeedback
+SendMessage SendUserFile ShareOnboardingGuide Skill SubagentHandback TaskCreate TaskGet TaskList TaskStop
+TaskUpdate TodoWrite ToolSearch WaitForMcpServers WebFetch WebSearch Workflow Write
+BashOutput KillBash KillShell LS MCPSearch MultiEdit NotebookRead SlashCommand Task TaskOutput TeamCreate
+TeamDelete TodoRead
+""".split()  # noqa: SIM905
 
 
-class Rule(NamedTuple):
+class PolicyQuestion(NamedTuple):
     """A yes/no question. `thresholds` gives each action the probability of yes from which it applies."""
 
     tools: list[str]
@@ -36,17 +47,19 @@ class Rule(NamedTuple):
         return next((action for action, least in self.thresholds.items() if yes >= least), None)
 
     def threshold(self, action: str | None) -> float:
-        """That of `action`, or else the lowest."""
+        """The threshold of `action`, or else the lowest one."""
         return self.thresholds.get(action or "", min(self.thresholds.values()))
 
 
 class Policy(NamedTuple):
-    rules: dict[str, Rule]
+    """A checked policy file."""
+
+    rules: dict[str, PolicyQuestion]
     patterns: dict[str, Pattern]
     omit: dict[str, dict[str, int]]  # by tool and field, the most characters that the model gets
     calibration: "CalibratedThresholds | None"
 
-    def rules_for(self, tool: str) -> dict[str, Rule]:
+    def rules_for(self, tool: str) -> dict[str, PolicyQuestion]:
         return {name: rule for name, rule in self.rules.items() if covers(rule.tools, tool)}
 
     def shown(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -60,8 +73,28 @@ class Policy(NamedTuple):
         return {field: value for field, value in arguments.items() if field not in omitted}
 
 
+def covers(names: Iterable[str], tool: str) -> bool:
+    """Whether one of a policy's `names`, in which * stands for any text, is that of `tool`."""
+    tool = tool.lower()
+    # fnmatch compiles each name, so it gets only those that could match.
+    return any(
+        name == tool or (all(part in tool for part in name.split("*")) and fnmatchcase(tool, name))
+        for name in map(str.lower, names)
+    )
+
+
+def _tool_exists(name: str, other_tools: list[str]) -> bool:
+    """Whether any tool can have this name. An MCP tool's is mcp__SERVER__TOOL."""
+    start, star, _ = name.lower().partition("*")
+    if star and (start.startswith("mcp__") or "mcp__".startswith(start)):
+        return True
+    if start.startswith("mcp__") and "__" in start.removeprefix("mcp__"):
+        return True
+    return any(covers([name], tool) for tool in _KNOWN_TOOLS + other_tools)
+
+
 def read_policy(path: Path) -> Policy:
-    """Strict, because a rule that is silently dropped lets calls through."""
+    """Read a policy file strictly, because a rule that is silently dropped lets calls through."""
     try:
         file = path.expanduser().absolute()
         return _policy(tomllib.loads(read_whole(file).decode("utf-8-sig")), file)
@@ -106,7 +139,7 @@ def _policy(stored: dict[str, Any], file: Path) -> Policy:
     named = [tool for rule in rules.values() for tool in rule.tools] + list(omit)
     for tool in dict.fromkeys(named + [tool for pattern in patterns.values() for tool in pattern.tools]):
         _require(
-            exists(tool, other_tools),
+            _tool_exists(tool, other_tools),
             f"Claude Code has no tool {tool!r}. Its tools have names such as Bash, Read, Write, Edit and "
             "mcp__SERVER__TOOL. If yours has this one, list it in other_tools",
         )
@@ -125,7 +158,7 @@ def _calibration(name: object, folder: Path) -> "CalibratedThresholds":
     return CalibratedThresholds(folder / Path(str(name)).expanduser())
 
 
-def _rule(where: str, table: dict[str, Any], calibration: "CalibratedThresholds | None") -> Rule:
+def _rule(where: str, table: dict[str, Any], calibration: "CalibratedThresholds | None") -> PolicyQuestion:
     _require_known(table, where, "tools", "instructions", *ACTIONS)
     text: Any = table.get("instructions")
     _require(isinstance(text, str) and text.strip(), f"{where}.instructions should be a yes/no question")
@@ -142,7 +175,7 @@ def _rule(where: str, table: dict[str, Any], calibration: "CalibratedThresholds 
     # A policy must not turn invalid because it was calibrated again.
     if CALIBRATED not in (table.get("ask"), table.get("deny")):
         _require(table.get("ask", -1) < table.get("deny", 2), f"{where}.ask should be below deny")
-    return Rule(_tools(where, table), text, thresholds)
+    return PolicyQuestion(_tools(where, table), text, thresholds)
 
 
 def _fitted(where: str, instructions: str, calibration: "CalibratedThresholds | None") -> dict[str, float]:

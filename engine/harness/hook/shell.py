@@ -35,6 +35,8 @@ def plain(word: str) -> str:
 
 
 class Script:
+    """A parsed script: the programs that it runs, and the files that it reads and writes."""
+
     def __init__(self, text: str) -> None:
         # By program, for each command that runs it: pipeline, stage, words, and its place among them.
         self._runs: dict[str, list[tuple[int, int, list[str], int]]] = {}

@@ -1,4 +1,4 @@
-"""A refusal names its cause: the form of a file, or why a key was not sent."""
+"""A refusal names the form of a file that cannot be read."""
 
 import bz2
 import gzip
@@ -18,9 +18,7 @@ from engine.harness.hook.policy import read_policy
 from engine.readout.calibration import Calibration
 from engine.receipts.labels import tally
 from engine.receipts.records import Receipts
-from engine.server.access import Access
-from tests.support.remote import QUESTIONS, STATE, connect, plain_environment, server, stack  # noqa: F401
-from tests.support.serving import serving, tiny_engine, url
+from tests.support.remote import QUESTIONS, STATE, plain_environment  # noqa: F401
 
 CASE = json.dumps({"state": STATE, "questions": QUESTIONS, "gold": {"leak": True}})
 
@@ -79,37 +77,3 @@ def test_receipts_in_another_encoding_or_among_cases_are_not_taken_for_cases():
     Path("mixed.jsonl").write_text(f"{CASE}\n{receipts}")
     with pytest.raises(SettingError, match="line 2: this is a receipt"):
         read_cases("mixed.jsonl")
-
-
-def test_a_right_key_that_is_kept_for_another_origin_is_not_called_wrong(monkeypatch):
-    monkeypatch.setenv("FORKSCORE_API_KEY", "secret")
-    with serving(tiny_engine(), Access(keys=("secret",))) as client:
-        for command in ("ask", "eval", "calibrate", "replay", "batch --out out.jsonl"):
-            said = failure(f"{command} cases.jsonl --url {url(client)}")
-            assert "FORKSCORE_API_ORIGIN is unset" in said and f"FORKSCORE_API_ORIGIN={url(client)}" in said
-            assert "wrong" not in said and "secret" not in said
-
-
-@pytest.mark.parametrize("kind", ["", "chat:m@", "logprobs:m@"])
-def test_a_refusal_says_which_key_was_sent_or_why_none_was(server, connect, monkeypatch, kind):
-    strict = server(lambda _: (401, {"error": "the API key is wrong"}, {}))
-
-    def refusal(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        with pytest.raises(SettingError) as refused:
-            connect(kind + strict.url).system_one(STATE, QUESTIONS)
-        return str(refused.value)
-
-    assert "needs an API key. No key was sent; set FORKSCORE_API_KEY" in refusal()
-    assert "FORKSCORE_API_ORIGIN is unset" in refusal(FORKSCORE_API_KEY="secret")
-    assert "keeps it for http://localhost:1;" in refusal(FORKSCORE_API_ORIGIN="http://localhost:1")
-    said = refusal(OPENAI_API_KEY="theirs", OPENAI_BASE_URL=strict.url)
-    assert "key is wrong" in said and said.endswith("the one in OPENAI_API_KEY")
-
-
-def test_a_refused_host_name_is_not_blamed_on_the_key(server, connect):
-    detail = {"error_type": "permission_error", "message": "this server does not answer to 'h'"}
-    with pytest.raises(SettingError, match="does not answer to") as refused:
-        connect(server(lambda _: (403, {"detail": detail}, {})).url).system_one(STATE, QUESTIONS)
-    assert "FORKSCORE_API" not in str(refused.value)
