@@ -8,13 +8,15 @@ from operator import ne
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A run of tokens with no fork among them."""
+
     tokens: list[int]
     children: dict[int, "Node"] = field(default_factory=dict)  # by first token
     prompts: list[int] = field(default_factory=list)  # the sequences that end here, by index
 
 
 class TokenTree:
-    """A radix tree, whose root holds no token."""
+    """A radix tree that counts its distinct `tokens` and its `sequences`. The root holds no token."""
 
     def __init__(self, sequences: Iterable[list[int]]) -> None:
         self.root = Node([])
@@ -31,7 +33,7 @@ class TokenTree:
         return nodes
 
     def _insert(self, tokens: list[int]) -> Node:
-        """The node at which `tokens` end."""
+        """Add a sequence, and return the node at which it ends."""
         node, at = self.root, 0
         while at < len(tokens):
             first = tokens[at]
@@ -39,13 +41,11 @@ class TokenTree:
             if child is None:
                 child = node.children[first] = Node(tokens[at:])
                 self.tokens += len(child.tokens)
-            elif (shared := shared_length(tokens[at : at + len(child.tokens)], child.tokens)) < len(
-                child.tokens
-            ):
-                below, child = child, Node(child.tokens[:shared])
-                below.tokens = below.tokens[shared:]
-                child.children[below.tokens[0]] = below
-                node.children[first] = child
+            else:
+                shared = shared_length(tokens[at : at + len(child.tokens)], child.tokens)
+                if shared < len(child.tokens):  # split the child where the sequence leaves it
+                    head, child.tokens = child.tokens[:shared], child.tokens[shared:]
+                    child = node.children[first] = Node(head, {child.tokens[0]: child})
             node, at = child, at + len(child.tokens)
         return node
 

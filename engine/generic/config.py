@@ -22,15 +22,12 @@ _SPARSE_NAMES = ("index_topk", "indexer_budget")
 
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    """Refuses a model that is not a causal language model, or that needs code which is not trusted."""
+    """transformers' config. Refuses all but causal language models, and code that is not trusted."""
     path = folder / "config.json"
     try:
         stored = json.loads(path.read_bytes())
-        if (
-            stored.get("auto_map")
-            and stored.get("model_type") not in CONFIG_MAPPING
-            and not trust_remote_code
-        ):
+        needs_code = stored.get("auto_map") and stored.get("model_type") not in CONFIG_MAPPING
+        if needs_code and not trust_remote_code:
             raise ModelError(
                 f"{folder} needs the Python code that comes with it. Read that code, then allow it with "
                 "--trust-remote-code (in Python, trust_remote_code=True)."
@@ -48,9 +45,8 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
 
 def auto_class(config: Any) -> Any:
     """The class that loads the model. Some multimodal wrappers have no text-only form."""
-    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
-        config, "auto_map", ()
-    ):
+    own_classes = getattr(config, "auto_map", ())
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own_classes:
         return AutoModelForCausalLM
     return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else None
 
@@ -61,7 +57,7 @@ def context_of(folder: Path, trust_remote_code: bool = False) -> int:
 
 
 def steady_length(config: Any) -> int:
-    """The longest prompt that the model treats as it does a short one, which is all that a load checks.
+    """The longest prompt that is safe to fork, given that the checks at load try only short ones.
 
     Past it, LongRoPE rotates even the first tokens differently, and sparse attention starts to pick keys.
     """
@@ -74,7 +70,7 @@ def steady_length(config: Any) -> int:
 def _not_causal(config: Any) -> str | None:
     if config.is_encoder_decoder:
         return "is an encoder-decoder model"
-    # BERT and its kin also have a causal class, which loads their weights without complaint.
+    # BERT and similar models also have a causal class, which loads their weights without complaint.
     if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return "is an encoder-only model"
     if sign := next(bidirectional_signs(config.get_text_config().to_dict()), None):

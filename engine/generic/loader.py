@@ -23,9 +23,10 @@ from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import refuse_tensors
 from engine.errors import ModelError
 from engine.generic.config import auto_class
+from engine.hardware import may_tune_process
 from engine.model.config import stored_quantization
 
-# No text goes through a wrapper's other senses or a draft head, and old files store their causal masks.
+# Tensors that text never uses: vision and audio towers, draft heads, and causal masks stored in old files.
 _UNUSED = re.compile(
     r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.|\.(attn|attention)\.(masked_)?bias$"
 )
@@ -61,12 +62,11 @@ def load_model(
     device_map: str | Mapping[str, int | str] | None,
     trust_remote_code: bool,
 ) -> Any:
+    """The model on its device, with any adapter applied. `tensors` stand in for the checkpoint's files."""
     if quantized or source.adapter:
-        bitsandbytes()  # before transformers or peft imports it, and it fetches a kernel from the hub
-    if device.type == "mps":
+        bitsandbytes()  # imported by transformers or peft, it would fetch a kernel from the hub
+    if device.type == "mps" and may_tune_process():
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # threaded loading has crashed there
-    if source.adapter or quantized in ("nf4", "fp4", "int8"):
-        bitsandbytes()  # before transformers or peft imports it
     options = _quantization_options(config, quantized, dtype)
     if _needs_eager_attention(config, device):
         options["attn_implementation"] = "eager"
@@ -141,7 +141,7 @@ def _needs_eager_attention(config: Any, device: torch.device) -> bool:
 
 
 def _apply_adapter(model: Any, folder: Path, *, quantized: bool) -> None:
-    """In place."""
+    """Apply a LoRA to the model in place, merged into the weights where that is exact."""
     from peft import LoraConfig, PeftModel, set_peft_model_state_dict
 
     read_settings(folder)  # refuses all but a LoRA that can be merged
@@ -170,7 +170,7 @@ def _unwrapped(name: str) -> str:
 def _require_exact(
     what: str, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str] = ()
 ) -> None:
-    """transformers and peft fill the gaps with random numbers."""
+    """Refuse any tensor that does not match, since transformers and peft fill gaps with random numbers."""
     faults = {"lacks": missing, "has unexpected": unexpected, "has misshapen": misshapen}
     for fault, found in faults.items():
         refuse_tensors(f"{what} {fault}", (name for name in found if not _UNUSED.search(name)))

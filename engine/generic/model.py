@@ -17,30 +17,32 @@ _HEAD_BLOCK = 8192  # rows of the head widened to fp32 at a time
 
 @dataclass(frozen=True)
 class Past:
-    """A model's cache, and the keyword that it goes by. A pass changes it in place."""
+    """transformers' cache, and the keyword that passes it to the model. A pass changes it in place."""
 
     keyword: str
     cache: Any
     length: int  # tokens
 
     def fork(self, rows: int) -> "Past":
-        """A copy of its one row for each row of a batch."""
+        """A copy of this single-row cache, repeated for each row of a batch."""
         cache = copy.deepcopy(self.cache)
         if rows > 1:
             cache.reorder_cache(torch.zeros(rows, dtype=torch.long))
         return replace(self, cache=cache)
 
-    def dissect(self) -> tuple["Past", list[Tensor]]:
-        """A copy, and its tensors. Caches differ in form, and copying one visits all of it."""
+    def copy_with_tensors(self) -> tuple["Past", list[Tensor]]:
+        """A copy, and the copy's tensors. Caches differ in form, but `deepcopy` finds every tensor."""
         copies: dict[int, Any] = {}
-        twin = replace(self, cache=copy.deepcopy(self.cache, copies))
-        return twin, [value for value in copies.values() if isinstance(value, Tensor)]
+        past = replace(self, cache=copy.deepcopy(self.cache, copies))
+        return past, [value for value in copies.values() if isinstance(value, Tensor)]
 
     def bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.dissect()[1])
+        return sum(tensor.nbytes for tensor in self.copy_with_tensors()[1])
 
 
 class GenericModel:
+    """A transformers model whose head computes only the wanted logits of each row's last token."""
+
     def __init__(self, model: Any) -> None:
         self.model, self.head = model, model.get_output_embeddings()
         # Offloaded weights lie on the meta device, and accelerate moves the input to wherever they run.
@@ -68,7 +70,7 @@ class GenericModel:
         options, start = ({past.keyword: past.cache}, past.length) if past else ({}, 0)
         if past and self._takes_positions:  # some models count from 0 whatever their cache holds
             options["position_ids"] = torch.arange(start, start + width, device=self.device).expand_as(tokens)
-        with self._reading([len(row) - 1 for row in rows], wanted), ExitStack() as hooks:
+        with self._narrowed_head([len(row) - 1 for row in rows], wanted), ExitStack() as hooks:
             for layer in self._layers:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *_: before_layer()))
             output = dict(self.model(input_ids=tokens, use_cache=keep or bool(past), **options))
@@ -85,8 +87,8 @@ class GenericModel:
         return self.model(input_ids=tokens, use_cache=False).logits[0, -1].float().cpu()
 
     @contextmanager
-    def _reading(self, ends: list[int], token_ids: Tensor) -> Iterator[None]:
-        """Narrow the head from within, so that the model still scales or caps the logits in its own way."""
+    def _narrowed_head(self, ends: list[int], token_ids: Tensor) -> Iterator[None]:
+        """Patch only the head, so that the model still scales or caps the logits in its own way."""
         head, placed = self.head, vars(self.head).get("forward")  # accelerate's wrapper, if there is one
         whole = head.forward
 
@@ -107,7 +109,7 @@ class GenericModel:
 class _LabelRows(TorchFunctionMode):
     """Multiplies only the named rows of the head, in fp32: half precision rounds different inputs into ties.
 
-    The other logits are 0. The weight is met here because an offloaded one exists only during the call.
+    The other logits are 0. It intercepts `linear` because an offloaded weight exists only during that call.
     """
 
     def __init__(self, token_ids: Tensor, vocab: int | None) -> None:

@@ -7,19 +7,21 @@ from engine.generic.model import GenericModel, Past
 from engine.runtime.job import Job, stop_if_abandoned
 from engine.tokens import TokenTree
 
-# Each row of a batch has its own copy of the state's cache, and a line of logits as wide as the vocabulary.
-COPY_BYTES_PER_TOKEN = 256 << 10  # of the budget: 1 GiB of copies beside a pass of 4,096 tokens
+# Each row of a batch has its own copy of the state's cache, and a row of logits as wide as the vocabulary.
+COPY_BYTES_PER_TOKEN = 256 << 10  # per token of the budget: 1 GiB of copies for a budget of 4,096
 MAX_ROWS = 64
 
 
 @dataclass(frozen=True)
 class Suffix:
+    """The tokens after a job's prefix in one or more identical prompts."""
+
     tokens: list[int]
-    prompts: list[int]  # the job's rows that it answers
+    prompts: list[int]  # their indices in the job
 
 
 def distinct_suffixes(tree: TokenTree) -> list[Suffix]:
-    """Shortest first, so that neighbours need little padding."""
+    """The tree's distinct sequences, shortest first, so that a batch of neighbours needs little padding."""
     found, stack = [], [(tree.root, list[int]())]
     while stack:
         node, above = stack.pop()
@@ -31,8 +33,8 @@ def distinct_suffixes(tree: TokenTree) -> list[Suffix]:
 
 
 @dataclass(frozen=True)
-class Passes:
-    """Each of its series fills `job.rows`, and yields a pass's count of tokens when that pass has run."""
+class JobPasses:
+    """Two ways to fill `job.rows`. Each is a generator that runs a pass, then yields its number of tokens."""
 
     model: GenericModel
     job: Job
@@ -44,7 +46,7 @@ class Passes:
             yield self._answer([Suffix(self.job.prefix + suffix.tokens, suffix.prompts)], None)
 
     def forked(self, suffixes: list[Suffix]) -> Iterator[int]:
-        """The state once, then batches of suffixes below copies of its cache."""
+        """Prefill the prefix once, in chunks. Then run batches of suffixes on copies of its cache."""
         prefix = self.job.prefix
         if len(suffixes) == 1:
             prefix, suffixes = [], [Suffix(prefix + suffixes[0].tokens, suffixes[0].prompts)]
@@ -73,7 +75,7 @@ class Passes:
             past, tokens = self._extend(past, tokens[: self.budget]), tokens[self.budget :]
             yield self.budget
         count = self._answer([Suffix(tokens, batch[0].prompts), *batch[1:]], past)
-        del past  # other jobs run while this one waits
+        del past  # free the copies, since other jobs run while this generator is suspended
         yield count
 
     def _extend(self, past: Past | None, tokens: list[int]) -> Past | None:

@@ -1,4 +1,4 @@
-"""The generic path: any causal language model, run by transformers."""
+"""Starting the generic path, and its scheduler."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint.source import ModelSource
-from engine.errors import ModelError, OutOfMemoryError
+from engine.errors import ModelError
 from engine.generic.config import load_config, steady_length
 from engine.generic.loader import load_model, quantized_form
 from engine.generic.model import GenericModel
-from engine.generic.passes import Passes, distinct_suffixes
+from engine.generic.passes import JobPasses, distinct_suffixes
 from engine.generic.selfcheck import checked_vocab, fork_fault
+from engine.hardware.devices import is_out_of_memory
 from engine.loading.settings import Settings
 from engine.model.config import context
-from engine.runtime.backend import Backend, EngineStats, ModelInfo
+from engine.runtime.backend import SMALLEST_RETRY, Backend, ModelInfo, retry_budget
 from engine.runtime.job import Job
-from engine.runtime.scheduler import PATIENCE, SMALLEST_RETRY, is_out_of_memory, outcome
 
 log = logging.getLogger("engine")
 
 
 def start_generic(source: ModelSource, settings: Settings, tensors: Mapping[str, Tensor] | None) -> Backend:
-    """Call this on the thread that will own the device."""
+    """Load transformers' own model and check it. Call this on the thread that will own the device."""
     config = load_config(source.folder, settings.trust_remote_code)
     dtype, quantized = settings.dtype, quantized_form(config, settings.quantize)
     try:
@@ -53,80 +53,70 @@ def start_generic(source: ModelSource, settings: Settings, tensors: Mapping[str,
 
 
 @dataclass
-class _Progress:
-    passes: Iterator[int]  # holds the job's cache
+class _JobState:
+    passes: Iterator[int]  # a suspended generator, which holds the job's KV cache
     budget: int
-    left: int  # tokens
+    left: int  # tokens to compute
     held: int = 0  # about how many tokens its cache has
 
 
-class GenericScheduler:
-    """The `Backend` of the generic path. A pass serves one job, and nothing is kept from job to job."""
+class GenericScheduler(Backend):
+    """Runs one job in each pass, and keeps nothing from one job to the next."""
 
     def __init__(self, model: GenericModel, info: ModelInfo, token_budget: int, forks_up_to: int) -> None:
-        self.model, self.info, self.token_budget = model, info, token_budget
+        super().__init__(info, token_budget)
+        self.model = model
         self.forks_up_to = forks_up_to  # a job with a longer prompt runs each prompt whole
-        self.totals = EngineStats()
-        self._progress: dict[Job, _Progress] = {}  # oldest first
-        self._passed_over = 0
-        self.jobs: list[Job] = []
+        self._states: dict[Job, _JobState] = {}  # oldest first
 
     def admit(self, job: Job) -> None:
         self._begin(job, self.token_budget)
         self.jobs.append(job)
 
     def step(self) -> None:
-        """One pass of the job with least work left, or of the oldest once it has waited."""
-        self._sweep()
+        self._prune()
         if self.jobs:
-            oldest, shortest = self.jobs[0], min(self.jobs, key=lambda job: self._progress[job].left)
-            job = oldest if self._passed_over >= PATIENCE else shortest
-            self._passed_over = 0 if job is oldest else self._passed_over + 1
+            job, *_ = self._by_priority({job: state.left for job, state in self._states.items()})
+            self._note_turn(oldest=self.jobs[0], served=[job])
             self._advance(job)
-            self._sweep()
+            self._prune()
 
     def _begin(self, job: Job, budget: int) -> None:
         """Start the job, or start it again without the suffixes already answered."""
         suffixes = [suffix for suffix in distinct_suffixes(job.suffixes) if suffix.prompts[0] not in job.rows]
-        passes, own = Passes(self.model, job, budget), sum(len(suffix.tokens) for suffix in suffixes)
+        passes, own = JobPasses(self.model, job, budget), sum(len(suffix.tokens) for suffix in suffixes)
         if len(job.prefix) + len(suffixes[-1].tokens) <= self.forks_up_to:
-            self._progress[job] = _Progress(passes.forked(suffixes), budget, len(job.prefix) + own)
+            self._states[job] = _JobState(passes.forked(suffixes), budget, len(job.prefix) + own)
         else:
-            self._progress[job] = _Progress(
+            self._states[job] = _JobState(
                 passes.whole(suffixes), budget, len(job.prefix) * len(suffixes) + own
             )
 
     def _advance(self, job: Job) -> None:
-        progress = self._progress[job]
+        state = self._states[job]
         try:
-            tokens = next(progress.passes)
+            tokens = next(state.passes)
         except CancelledError:
             return
         except Exception as error:
             if is_out_of_memory(error):
-                self._make_room(job)
+                self._make_room(job, state.budget)
             elif isinstance(error, torch.AcceleratorError):
                 raise
             else:  # the model keeps nothing between passes, so other jobs are unharmed
                 job.settle(ModelError(f"the model failed on this request: {type(error).__name__}: {error}"))
             return
-        progress.left -= tokens
-        progress.held = min(progress.held + tokens, len(job.prefix))
-        self.totals.passes += 1
-        self.totals.jobs_in_passes += 1
-        self.totals.computed_tokens += tokens
-        if len(job.rows) == job.suffixes.sequences:
-            job.settle(outcome(job, self.info.dtype))
+        state.left -= tokens
+        state.held = min(state.held + tokens, len(job.prefix))
+        self.totals.count_pass(1, tokens)
+        self._settle_if_answered(job)
 
-    def _make_room(self, job: Job) -> None:
-        """A failed pass leaves the cache half written, so the job starts again, in smaller passes."""
-        budget = self._progress[job].budget
+    def _make_room(self, job: Job, budget: int) -> None:
+        """A pass ran out of memory and left its cache half written: restart the job in smaller passes."""
         if budget <= SMALLEST_RETRY:
-            # What a waiting job holds may be the cause, so the one that holds most goes.
-            victim = max(self.jobs, key=lambda other: (self._progress[other].held, other is job))
-            victim.settle(OutOfMemoryError(f"a request of {victim.tokens:,} tokens does not fit in memory"))
-        self._begin(job, max(budget // 4, min(budget, SMALLEST_RETRY)))
+            self._fail_largest({other: state.held for other, state in self._states.items()}, [job])
+        self._begin(job, retry_budget(budget, budget // 4))
 
-    def _sweep(self) -> None:
-        self.jobs = [job for job in self.jobs if not job.future.done()]
-        self._progress = {job: self._progress[job] for job in self.jobs}
+    def _prune(self) -> None:
+        if self._drop_settled():
+            self._states = {job: self._states[job] for job in self.jobs}

@@ -1,14 +1,13 @@
-"""Finding out at load what transformers' own model can be trusted with."""
+"""Load-time checks of transformers' own model: can its head be narrowed, and its cache forked?"""
 
 import random
-from collections import deque
 
 import torch
 from torch import Tensor
 
 from engine.errors import ModelError
 from engine.generic.model import GenericModel
-from engine.generic.passes import Passes, distinct_suffixes
+from engine.generic.passes import JobPasses, distinct_suffixes
 from engine.runtime.job import Job, TokenIds
 from engine.tokens import TokenTree
 
@@ -18,7 +17,7 @@ _SAMPLE = 1024  # token ids compared
 
 
 def checked_vocab(model: GenericModel, dtype: torch.dtype) -> int:
-    """How many token ids can be both read and predicted. Raises unless the narrowed head is right."""
+    """How many token ids can be both read and predicted. Raises if the label-only head is wrong."""
     prompt = [5, 6, 7]
     expected = model.plain(prompt)
     vocab = min(len(expected), len(model.model.get_input_embeddings().weight))
@@ -47,42 +46,45 @@ def fork_fault(model: GenericModel, vocab: int, dtype: torch.dtype) -> str | Non
 def _reads_its_cache(
     model: GenericModel, state: list[int], suffix: list[int], ids: TokenIds, tolerance: float
 ) -> bool:
-    """Whether spoiling each shape of tensor in the cache spoils the answer.
+    """Whether the model reads all of its cache: noise in each shape of tensor must change the logits.
 
-    Some recurrent layers restart from zero when given several tokens. Beside attention layers that do
-    remember, the loss can hide in half precision's rounding.
+    Some recurrent layers restart from zero when given several tokens. If the attention layers do
+    remember, that error can be smaller than half precision's rounding.
     """
     _, past = model.forward([state], (), keep=True)
     if past is None:
         return False
-    twin, tensors = past.dissect()
+    copy, tensors = past.copy_with_tensors()
     shapes = {tensor.shape for tensor in tensors if tensor.is_floating_point() and tensor.numel()}
-    sound, _ = model.forward([suffix], ids, twin)
+    intact, _ = model.forward([suffix], ids, copy)
     for shape in shapes:
-        twin, tensors = past.dissect()
+        copy, tensors = past.copy_with_tensors()
         for tensor in tensors:
             if tensor.shape == shape and tensor.is_floating_point():
                 tensor.normal_(std=1000, generator=torch.Generator(tensor.device).manual_seed(0))
-        if _distance(model.forward([suffix], ids, twin)[0], sound) <= tolerance:
+        if _distance(model.forward([suffix], ids, copy)[0], intact) <= tolerance:
             return False
     return True
 
 
 def _fork_error(model: GenericModel, state: list[int], suffixes: list[list[int]], ids: TokenIds) -> float:
-    """The state comes in three chunks: a first, a later one and a single token each take their own code."""
+    """How far forked logits are from those of whole prompts.
+
+    The state takes three chunks: models have separate code for a first, a later and a one-token chunk.
+    """
     logits = []
-    for series in (Passes.forked, Passes.whole):
+    for method in (JobPasses.forked, JobPasses.whole):
         job = Job(state, TokenTree(suffixes), ids)
-        deque(series(Passes(model, job, len(state) // 2), distinct_suffixes(job.suffixes)), 0)
+        list(method(JobPasses(model, job, len(state) // 2), distinct_suffixes(job.suffixes)))
         logits.append(torch.stack([torch.from_numpy(row) for _, row in sorted(job.rows.items())]))
     return _distance(*logits)
 
 
 def _distance(ours: Tensor, theirs: Tensor) -> float:
-    """Of the worst row. A row's mean moves no probability, and in some models it dwarfs the rest."""
+    """The worst row's relative error, ignoring its mean, which can be huge and moves no probability."""
     return ((ours - theirs).std(1) / theirs.std(1)).max().item()
 
 
 def _sample(vocab: int) -> range:
-    """From the lower half, since multimodal models keep ids for images near the top."""
+    """Token ids from the lower half, since multimodal models keep ids for images near the top."""
     return range(vocab // 8, vocab // 2, 1 + vocab // 2 // _SAMPLE)

@@ -13,7 +13,7 @@ def groups(controller: str) -> list[Path]:
 
     `controller` is such as "memory" or "cpu". The list is empty on a system with no cgroups.
     """
-    # A line is "ID:controllers:path". That of v2 names no controller, and serves those that v1 lacks.
+    # A line is "ID:controllers:path". The v2 line names no controller, and covers those not in v1.
     memberships = [line.split(":", 2) for line in _text(_PROC / "cgroup").splitlines()]
     paths = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
     in_v1 = controller in paths

@@ -18,7 +18,7 @@ from typing import Self
 
 import psutil
 
-from engine.hardware import cgroup, native
+from engine.hardware import cgroup, may_tune_process, native
 
 _WINDOW = 0.1  # seconds; the kernel reports CPU time in hundredths
 
@@ -36,7 +36,7 @@ def keep_within_quota() -> int:
     """Lower torch's thread count to the quota, unless OMP_NUM_THREADS sets it. Returns the count."""
     import torch
 
-    cores = quota()
+    cores = quota() if may_tune_process() else None
     if cores and ceil(cores) < torch.get_num_threads() and not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(ceil(cores))
     return torch.get_num_threads()
@@ -64,7 +64,7 @@ class CpuUse:
         return cls(time.monotonic(), len(allowed), busy - time.process_time())
 
     def is_contended(self, since: Self, threads: int) -> bool:
-        """Whether the others left too few cores for that many threads, beyond the readings' noise."""
+        """Whether other processes left too few cores for that many threads, allowing for noise."""
         free = self.cores - (self.others - since.others) / (self.at - since.at)
         return free < threads - max(0.4, 0.1 * threads)
 
@@ -93,7 +93,7 @@ class ContentionWatch:
             now = CpuUse.now()
             contended = now.is_contended(before, self._threads)
             if contended and not sleeping:
-                # With the computing team, that is one thread more than the machine has cores.
+                # An idle team of this size brings OpenMP's threads to one more than the cores.
                 team = max((os.cpu_count() or 0) - self._threads, 0) + 2
                 if _may_start(team):
                     native.start_helpers(team)

@@ -7,6 +7,7 @@ import shutil
 import torch
 
 from engine.errors import ModelError, UnavailableError
+from engine.hardware import may_tune_process
 
 log = logging.getLogger("engine")
 
@@ -43,8 +44,14 @@ def before_ampere(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether an allocation failed. Only CUDA has an exception class for that, so the message counts too."""
+    signs = "out of memory", "can't allocate memory", "not enough memory"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(s in str(error) for s in signs)
+
+
 def release_spare_memory(device: torch.device) -> None:
-    """On a Mac, what torch keeps of freed tensors is taken from every other program."""
+    """Empty torch's cache of freed MPS memory if it is large: every other program shares that memory."""
     if device.type == "mps":
         spare = torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
         if spare > _MPS_SPARE_BYTES:
@@ -58,7 +65,7 @@ def _has_nvidia_card() -> bool:
 
 
 def _cuda(index: int | None) -> torch.device:
-    """torch also counts cards that it cannot use, so this starts the driver and runs a kernel."""
+    """Start the driver and run a kernel, because torch also counts cards that it cannot use."""
     build = f"torch {torch.__version__}"
     if not torch.backends.cuda.is_built():
         raise ModelError(f"{build} is built without CUDA; install a CUDA build from {_BUILDS}")
@@ -71,8 +78,8 @@ def _cuda(index: int | None) -> torch.device:
                 'with multiprocessing.get_context("spawn"), or share one engine between threads'
             ) from error
         raise ModelError(
-            f"{build} needs an NVIDIA driver for CUDA {torch.version.cuda}, and says: {_gist(error)}. "
-            f"Update the driver, or install a build for its CUDA from {_BUILDS}"
+            f"{build} needs an NVIDIA driver for CUDA {torch.version.cuda}, and says: "
+            f"{_first_sentence(error)}. Update the driver, or install a build for its CUDA from {_BUILDS}"
         ) from error
     if (index or 0) >= (count := torch.cuda.device_count()):
         raise ModelError(f"torch sees {count} CUDA {'GPU' if count == 1 else 'GPUs'}")
@@ -82,7 +89,7 @@ def _cuda(index: int | None) -> torch.device:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
         if "no kernel image" not in str(error):
-            raise ModelError(f"the {card.name} cannot be used: {_gist(error)}") from error
+            raise ModelError(f"the {card.name} cannot be used: {_first_sentence(error)}") from error
         raise ModelError(
             f"the {card.name} is sm_{card.major}{card.minor}, and {build} is built for "
             f"{', '.join(torch.cuda.get_arch_list())}; install a build for this card from {_BUILDS}"
@@ -90,13 +97,14 @@ def _cuda(index: int | None) -> torch.device:
     return device
 
 
-def _gist(error: Exception) -> str:
+def _first_sentence(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].partition(". ")[0]
 
 
 def _cap_mps() -> None:
-    """torch would take 1.7 times the memory that Metal recommends, and so swap before it ran out."""
-    if "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
-        # Past this share torch frees its cache and takes smaller heaps. It reads it as its allocator starts.
+    """Cap torch at the memory that Metal recommends. It would take 1.7 times that, and swap."""
+    if may_tune_process() and "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:
+        # Past this share torch frees its cache and takes smaller heaps. It has no setter: the allocator
+        # reads the variable when it starts.
         os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.8")
         torch.mps.set_per_process_memory_fraction(1.0)

@@ -1,4 +1,7 @@
-"""Calls into glibc's allocator and GNU OpenMP that torch does not offer. Off Linux they do nothing."""
+"""Calls into glibc's allocator and GNU OpenMP that torch does not offer.
+
+They do nothing without glibc, or when `may_tune_process` is false.
+"""
 
 import ctypes
 import os
@@ -8,6 +11,8 @@ from functools import cache
 from pathlib import Path
 from threading import get_native_id
 
+from engine.hardware import may_tune_process
+
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 _SOFT_PAUSE = 1
 _PF_FORKNOEXEC = 0x40
@@ -15,15 +20,15 @@ _MIB = 1 << 20
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand a layer's memory back to the system, and the next layer would fault it in again."""
+    """Stop glibc from returning a layer's memory to the system, for the next layer to fault in again."""
     if mallopt := _function("mallopt"):
-        # The most that glibc reaches by itself, but for the pad, which spares one of a thread's heaps.
+        # The thresholds are the largest that glibc would reach itself. The pad keeps one spare thread heap.
         for setting, size in (_MMAP_THRESHOLD, 32), (_TRIM_THRESHOLD, 64), (_TOP_PAD, 64):
             mallopt(setting, size * _MIB)
 
 
 def has_openmp() -> bool:
-    """Whether the two functions below have an effect. Call it after torch is imported."""
+    """Whether `start_helpers` and `release_helpers` have an effect. Call it after torch is imported."""
     return bool(_function("GOMP_parallel") and _function("omp_pause_resource_all"))
 
 
@@ -34,17 +39,17 @@ def start_helpers(team: int) -> None:
 
 
 def release_helpers() -> None:
-    """End the OpenMP threads that serve this one, until it next needs them.
+    """End the calling thread's OpenMP team, until it next needs one.
 
-    Each thread that uses torch has its own. Once they outnumber the cores, idle or not, all of them sleep
-    between operators.
+    Each thread that uses torch has a team. Once OpenMP's threads outnumber the cores, idle or not, all of
+    them sleep between operators.
     """
     if (pause := _function("omp_pause_resource_all")) and not _survived_fork(get_native_id()):
         pause(_SOFT_PAUSE)
 
 
 def _survived_fork(thread: int) -> bool:
-    """The thread that called fork keeps its OpenMP team in name only, and would wait for it forever."""
+    """Whether this thread called fork. Its OpenMP team did not survive, so ending the team would hang."""
     return thread == os.getpid() and _was_forked(thread)
 
 
@@ -56,4 +61,5 @@ def _was_forked(pid: int) -> bool:
 
 @cache
 def _function(name: str) -> Callable[..., int] | None:
-    return getattr(ctypes.CDLL(None), name, None) if platform.libc_ver()[0] == "glibc" else None
+    usable = may_tune_process() and platform.libc_ver()[0] == "glibc"
+    return getattr(ctypes.CDLL(None), name, None) if usable else None

@@ -12,19 +12,19 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from engine.datafiles.progress import progress
 from engine.model.decoder import Decoder
 from engine.runtime.plan import MAX_SNAPSHOTS, Pass, max_branches
-from engine.runtime.progress import progress
 from engine_kernels.layout import LONG_PAST, Capacity, Layout, Run, tabulate
 
 Forward = Callable[[], Tensor]
 
-_SLOTS = MAX_SNAPSHOTS + 1  # and the empty state
-_FEWEST_SLOTS = 3  # that, one to resume from and one to save
-_PAST_BYTES = 1 << 30
-_PAST_RUNS = 16
-_FEW_ROWS = 512
-_FREE_SHARE = 1 / 3  # the rest is for activations, the prefix cache, and passes that fit no graph
+_SLOTS = MAX_SNAPSHOTS + 1  # slot 0 is the empty recurrent state
+_FEWEST_SLOTS = 3  # the empty state, one to resume from and one to save
+_PAST_BYTES = 1 << 30  # the largest buffer for keys and values from earlier passes
+_PAST_RUNS = 16  # room in the tables for runs from earlier passes
+_FEW_ROWS = 512  # buckets up to this size have one graph for a short past and one for a long past
+_FREE_SHARE = 1 / 3  # of free memory; the rest is for activations, the prefix cache and eager passes
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class GraphLimits:
 
     @classmethod
     def full(cls, decoder: Decoder, token_budget: int) -> Self:
-        """Where memory is plentiful."""
+        """The limits when memory is plentiful."""
         past = min(decoder.config.context, _PAST_BYTES // max(decoder.new_kv(1).nbytes, 1))
         return cls(token_budget, past, _SLOTS)
 
     @classmethod
     def within(cls, free: int, decoder: Decoder, token_budget: int) -> Self:
-        """Halved until the buffers suit `free` bytes. Short passes, which gain most, keep a graph."""
+        """Halve the limits until the buffers suit `free` bytes. Short passes gain most, and keep a graph."""
         full, one = cls.full(decoder, token_budget), decoder.new_pass_state([], decoder.new_kv(1), 1)
         for part in (1, 2, 4, 8, 16, 32):
             rows, past, slots = full.rows // part, full.past // part, max(full.slots // part, _FEWEST_SLOTS)
@@ -57,12 +57,13 @@ def bucket_sizes(budget: int) -> list[int]:
     """Row counts up to the budget, in steps of 16 or of at most 1/32 of the size."""
     sizes = [16]
     while sizes[-1] < budget:
-        sizes.append(sizes[-1] + max(16, 1 << sizes[-1].bit_length() >> 6))
+        next_power_of_two = 2 ** sizes[-1].bit_length()
+        sizes.append(sizes[-1] + max(16, next_power_of_two // 64))
     return sizes
 
 
 def staged(tensor: Tensor) -> Tensor:
-    """Ready to upload without waiting for the GPU. The driver itself queues a small one."""
+    """Pin a large tensor so that its upload is asynchronous. The driver buffers a small one by itself."""
     return tensor.pin_memory() if tensor.nbytes > 32768 else tensor
 
 
@@ -77,7 +78,7 @@ class GraphCapture:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            forward()  # loads whatever kernels this size is the first to use
+            forward()  # warm up: kernels must be loaded before the capture
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = forward()
@@ -101,6 +102,8 @@ class _Bucket:
 
 
 class Graphs:
+    """A captured graph for each bucket, and the fixed buffers that all of them read and write."""
+
     @torch.inference_mode()
     def __init__(self, decoder: Decoder, limits: GraphLimits, record: Callable[[Forward], Forward]) -> None:
         sizes = bucket_sizes(limits.rows)
@@ -108,39 +111,40 @@ class Graphs:
         self.memory = decoder.new_pass_state([self._past], decoder.new_kv(sizes[-1]), limits.slots)
         self._buckets: list[_Bucket] = []
         with progress("Capturing CUDA graphs", len(sizes)) as advance:
-            for rows in reversed(sizes):  # the largest sizes the pool, and the rest fit inside it
+            for rows in reversed(sizes):  # largest first, so that the others reuse its memory pool
                 capacity = Capacity(rows, max_branches(rows) + _PAST_RUNS)
                 tables = tabulate([Run(0, 1)], [0], [0], capacity).to(decoder.device)
                 layout = Layout.over(tables, capacity, runs=())
-                # Attention launches differently for a few rows over a long past.
+                # For a few rows over a long past, attention splits the keys among SMs.
                 pasts = [self._past, self._past[:, :LONG_PAST]] if rows <= _FEW_ROWS else [self._past]
                 for past in pasts:
                     replay = record(partial(decoder.forward, layout, replace(self.memory, past=[past])))
                     self._buckets.insert(0, _Bucket(capacity, past.shape[1], tables, replay))
                 advance()
 
-    def fits(self, step: Pass) -> bool:
+    def fits(self, plan: Pass) -> bool:
+        """Whether some bucket can hold the pass."""
         largest = self._buckets[-1].capacity
         return (
-            step.slots <= self._slots
-            and len(step.tokens) <= largest.rows
-            and len(step.runs) <= largest.runs
-            and _past_tokens(step) <= self._past.shape[1]
+            plan.slots <= self._slots
+            and len(plan.tokens) <= largest.rows
+            and len(plan.runs) <= largest.runs
+            and _past_tokens(plan) <= self._past.shape[1]
         )
 
-    def replay(self, step: Pass) -> Tensor:
-        """Like `Decoder.forward` over `self.memory`, without waiting for the device."""
-        rows, runs, past = len(step.tokens), len(step.runs), _past_tokens(step)
+    def replay(self, plan: Pass) -> Tensor:
+        """`Decoder.forward` over `self.memory`, in the smallest bucket that fits and with no sync."""
+        rows, runs, past = len(plan.tokens), len(plan.runs), _past_tokens(plan)
         bucket = next(
             b for b in self._buckets if b.capacity.rows >= rows and b.capacity.runs >= runs and b.past >= past
         )
         if past:
-            torch.cat(step.past, dim=1, out=self._past[:, :past])
-        answers = list(step.answers.values())
-        tables = tabulate(step.runs, step.tokens, answers, bucket.capacity)
+            torch.cat(plan.past, dim=1, out=self._past[:, :past])
+        answers = list(plan.answers.values())
+        tables = tabulate(plan.runs, plan.tokens, answers, bucket.capacity)
         bucket.tables.copy_(staged(tables) if bucket.tables.is_cuda else tables, non_blocking=True)
         return bucket.replay()
 
 
-def _past_tokens(step: Pass) -> int:
-    return sum(part.shape[1] for part in step.past)
+def _past_tokens(plan: Pass) -> int:
+    return sum(part.shape[1] for part in plan.past)

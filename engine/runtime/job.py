@@ -1,7 +1,7 @@
 """One caller's work, from submission to its logits."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,19 +24,19 @@ class Job:
     suffixes: TokenTree
     token_ids: TokenIds
     cache_points: Sequence[int] = ()  # lengths of the prefix that a later job is likely to share
-    preamble: int = 0  # the length that all jobs share
+    preamble: int = 0  # the length of the prefix that all jobs share
     scope: str = ""  # jobs share computed tokens only within a scope
 
     # The fp32 logits [suffixes, token_ids]. Cancelling it stops the work that no other job needs.
     future: Future[np.ndarray] = field(default_factory=Future)
-    cached_tokens: int = 0
-    ends: list[Branch] = field(default_factory=list)  # the branches whose logits are still to come
-    rows: dict[int, np.ndarray] = field(default_factory=dict)
+    cached_tokens: int = 0  # found in the prefix cache, or shared with a waiting job
+    ends: list[Branch] = field(default_factory=list)  # the uncomputed branches that end its prompts
+    rows: dict[int, np.ndarray] = field(default_factory=dict)  # the logits so far, by prompt
 
     @classmethod
     def of_prompts(cls, prompts: Sequence[list[int]], token_ids: TokenIds, scope: str = "") -> Self:
         """A job for whole prompts, none of them empty."""
-        # What the first and the last in sorted order share, all do.
+        # A prefix that the first and the last in sorted order share is shared by all.
         first, last = min(prompts), max(prompts)
         shared = min(shared_length(first, last), min(map(len, prompts)) - 1)
         return cls(first[:shared], TokenTree(prompt[shared:] for prompt in prompts), token_ids, scope=scope)
@@ -47,10 +47,11 @@ class Job:
 
     @property
     def tokens(self) -> int:
-        """Distinct tokens."""
+        """How many distinct tokens the job has."""
         return len(self.prefix) + self.suffixes.tokens
 
     def settle(self, outcome: np.ndarray | BaseException) -> None:
+        """Give the caller its logits, or an error."""
         with suppress(InvalidStateError):  # the caller has cancelled
             if isinstance(outcome, BaseException):
                 self.future.set_exception(outcome)
@@ -58,7 +59,7 @@ class Job:
                 self.future.set_result(outcome)
 
 
-def stop_if_abandoned(jobs: Sequence[Job]) -> None:
-    """Between layers, end a pass that none of its jobs waits for."""
+def stop_if_abandoned(jobs: Iterable[Job]) -> None:
+    """Called between layers: abort the pass if all of its jobs are cancelled or settled."""
     if all(job.future.done() for job in jobs):
         raise CancelledError

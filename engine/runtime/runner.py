@@ -1,67 +1,78 @@
-"""Running one pass on the device."""
+"""Running one forward pass on the device."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.model.decoder import Decoder, PassState
-from engine.runtime.branch import Branch
+from engine.runtime.branch import Branch, Saved
 from engine.runtime.graphs import Graphs, staged
-from engine.runtime.job import TokenIds
+from engine.runtime.job import Job, TokenIds, stop_if_abandoned
 from engine.runtime.plan import Pass
 from engine_kernels.layout import Capacity, Layout, tabulate
 
 
+@dataclass(frozen=True)
+class LaunchedPass:
+    """A pass that the device may still be running."""
+
+    ends: Mapping[Job, list[Branch]]  # for each job in the pass, its branches that end a prompt
+    logits: list[tuple[list[Branch], Tensor]]  # those branches in groups, each with its rows on the host
+    finished: torch.cuda.Event | None = None
+    in_graph: bool = False
+
+    def wait(self) -> dict[Branch, np.ndarray]:
+        """Wait for the device, and return the logits after each branch of `ends`."""
+        if self.finished:
+            self.finished.synchronize()
+        return {end: row for ends, rows in self.logits for end, row in zip(ends, rows.numpy(), strict=True)}
+
+
 class Runner:
+    """Runs passes, in a CUDA graph where one fits. `fallback` says why it is slower than was asked for."""
+
     def __init__(self, decoder: Decoder, graphs: Graphs | None = None, fallback: str | None = None) -> None:
-        """fallback: why it is slower than was asked for."""
         self.decoder, self.graphs, self.fallback = decoder, graphs, fallback
-        self.graph_passes = 0
         self.runs_ahead = decoder.device.type == "cuda"  # `launch` returns while the device still works
 
     @torch.inference_mode()
     def launch(
-        self, step: Pass, reads: Mapping[TokenIds, list[Branch]], before_layer: Callable[[], None]
-    ) -> Callable[[], dict[Branch, np.ndarray]]:
-        """Start the pass, and the saving of what it keeps.
-
-        The function returned waits for it, and gives each read branch's logits for its token ids.
-        """
-        hidden = self._forward(step, before_layer)
-        answer = {branch: index for index, branch in enumerate(step.answers)}
-        blocks = []
-        for token_ids, branches in reads.items():
-            rows = hidden.index_select(0, self._upload(_indices(answer[branch] for branch in branches)))
-            logits = self.decoder.logits(rows, self._upload(_indices(token_ids)))
-            blocks.append((branches, logits.to("cpu", non_blocking=self.runs_ahead)))
+        self, plan: Pass, ends: Mapping[Job, list[Branch]]
+    ) -> tuple[LaunchedPass, dict[Branch, Saved]]:
+        """Start the pass and the copy of its logits to the host. Also returns the copies for `plan.kept`."""
+        graphs = self.graphs if self.graphs and self.graphs.fits(plan) else None
+        hidden, saved = self._forward(plan, graphs, partial(stop_if_abandoned, ends))
+        groups: defaultdict[TokenIds, list[Branch]] = defaultdict(list)  # the head runs once for each
+        for job, branches in ends.items():
+            if branches:
+                groups[job.token_ids] += branches
+        row_of = {branch: row for row, branch in enumerate(plan.answers)}
+        logits = []
+        for token_ids, branches in groups.items():
+            rows = hidden.index_select(0, self._upload(_indices(row_of[branch] for branch in branches)))
+            block = self.decoder.logits(rows, self._upload(_indices(token_ids)))
+            logits.append((branches, block.to("cpu", non_blocking=self.runs_ahead)))
         finished = torch.cuda.current_stream().record_event() if self.runs_ahead else None
+        return LaunchedPass(ends, logits, finished, in_graph=graphs is not None), saved
 
-        def collect() -> dict[Branch, np.ndarray]:
-            if finished:
-                finished.synchronize()
-            return {
-                b: row for branches, block in blocks for b, row in zip(branches, block.numpy(), strict=True)
-            }
-
-        return collect
-
-    def _forward(self, step: Pass, before_layer: Callable[[], None]) -> Tensor:
-        decoder = self.decoder
-        if self.graphs and self.graphs.fits(step):
-            memory = _restore(step, self.graphs.memory)
-            hidden = self.graphs.replay(step)
-            self.graph_passes += 1
-        else:
-            kv = decoder.new_kv(len(step.tokens), lasting=bool(step.kept))
-            memory = _restore(step, decoder.new_pass_state(step.past, kv, step.slots))
-            capacity = Capacity(len(step.tokens), len(step.runs))
-            tables = self._upload(tabulate(step.runs, step.tokens, list(step.answers.values()), capacity))
-            hidden = decoder.forward(Layout.over(tables, capacity, step.runs), memory, before_layer)
-        _save(step, memory)
-        return hidden
+    def _forward(
+        self, plan: Pass, graphs: Graphs | None, before_layer: Callable[[], None]
+    ) -> tuple[Tensor, dict[Branch, Saved]]:
+        if graphs:
+            state = _restore(plan, graphs.memory)
+            return graphs.replay(plan), _save(plan, state)
+        kv = self.decoder.new_kv(len(plan.tokens), lasting=bool(plan.kept))
+        state = _restore(plan, self.decoder.new_pass_state(plan.past, kv, plan.slots))
+        capacity = Capacity(len(plan.tokens), len(plan.runs))
+        tables = self._upload(tabulate(plan.runs, plan.tokens, list(plan.answers.values()), capacity))
+        hidden = self.decoder.forward(Layout.over(tables, capacity, plan.runs), state, before_layer)
+        return hidden, _save(plan, state)
 
     def _upload(self, tensor: Tensor) -> Tensor:
         tensor = staged(tensor) if self.runs_ahead else tensor
@@ -72,15 +83,19 @@ def _indices(values: Iterable[int]) -> Tensor:
     return torch.frombuffer(array("i", values), dtype=torch.int32)
 
 
-def _restore(step: Pass, memory: PassState) -> PassState:
-    for slot, (states, tails) in step.restored.items():
-        memory.states[:, slot], memory.tails[:, slot] = states, tails
-    return memory
+def _restore(plan: Pass, state: PassState) -> PassState:
+    for slot, (states, tails) in plan.restored.items():
+        state.states[:, slot], state.tails[:, slot] = states, tails
+    return state
 
 
-def _save(step: Pass, memory: PassState) -> None:
-    """Branches get copies, which no later pass can overwrite."""
-    for branch, run in step.kept.items():
-        branch.kv = memory.kv[:, run.start : run.stop].clone()
-        if run.target > 0:
-            branch.snapshot = memory.states[:, run.target].clone(), memory.tails[:, run.target].clone()
+def _save(plan: Pass, state: PassState) -> dict[Branch, Saved]:
+    """Copy out what later passes need, since the next pass may overwrite these buffers."""
+    saved: dict[Branch, Saved] = {}
+    for branch, run in plan.kept.items():
+        kv, slot = state.kv[:, run.start : run.stop].clone(), run.target
+        saved[branch] = (
+            kv,
+            (state.states[:, slot].clone(), state.tails[:, slot].clone()) if slot > 0 else None,
+        )
+    return saved

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from queue import SimpleQueue
 from threading import Event, RLock, Thread, current_thread
 
@@ -19,7 +20,7 @@ from engine.runtime.job import Job
 log = logging.getLogger("engine")
 
 _TOKENS_PER_PLACE = 4096  # a longer job takes several places in the queue
-_STOP_S = 10  # after Ctrl-C, for the operator under way to end
+_STOP_S = 10  # how long to wait after Ctrl-C for the running operator to end
 _FORKED = (
     "the engine was loaded before this process forked, and its thread did not survive the fork. "
     "Load it in the child, or share one engine between threads"
@@ -27,18 +28,22 @@ _FORKED = (
 
 
 class Worker:
-    """Whatever has arrived when a pass ends may join the next. An idle worker starts at once."""
+    """Calls `start` on a new thread to load the model, then feeds the backend the jobs of any thread.
+
+    Jobs that have arrived when a pass ends may join the next pass. An idle worker starts a job at once.
+    """
 
     def __init__(self, start: Callable[[], Backend], max_queue: int) -> None:
-        self._stopped: str | None = None  # why
+        self._stopped: str | None = None  # why it takes no more work
         self._pid, self._loading = os.getpid(), True
         self.queued = 0  # places taken by unsettled jobs
         self._unsettled: dict[object, Job] = {}  # by future
         self._ended = Event()  # before Python 3.13, an interrupted `join` marks a live thread as ended
         self._max_queue = max_queue
         self._lock = RLock()  # the garbage collector may call `close` on a thread that holds it
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None closes
-        self._starts, started = [start], Future[Backend]()
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()  # None tells the thread to finish
+        self._starts = [start]  # the thread pops it, which releases any weights that it refers to
+        started = Future[Backend]()
         self._thread = Thread(target=self._run, args=(started,), name="forkscore", daemon=True)
         self._thread.start()
         try:
@@ -54,21 +59,18 @@ class Worker:
         return self._stopped if self._pid == os.getpid() else _FORKED
 
     def refuse_after_fork(self) -> None:
-        """Call this before taking any lock, which another thread may have held at the fork."""
+        """Raise in a forked child. Call it before taking a lock, which may have been held at the fork."""
         if self._pid != os.getpid():
             raise UnavailableError(_FORKED)
 
     def submit(self, job: Job) -> None:
-        """An empty queue takes any job; otherwise it must fit."""
+        """Queue a job, whose future then gets the result. Raises `BusyError` if the queue has no room.
+
+        An empty queue takes a job of any size.
+        """
         places = 1 + job.tokens // _TOKENS_PER_PLACE
-
-        def release(future: object) -> None:
-            with self._lock:
-                self.queued -= places
-                self._unsettled.pop(future, None)
-
         if self._on_cpu:
-            release_helpers()
+            release_helpers()  # the caller's idle OpenMP threads would slow the device thread's
         with self._lock:
             if self._stopped:
                 raise UnavailableError(self._stopped)
@@ -76,8 +78,13 @@ class Worker:
                 raise BusyError("the engine's queue is full")
             self.queued += places
             self._unsettled[job.future] = job
-            job.future.add_done_callback(release)
+            job.future.add_done_callback(partial(self._release, places))
             self._inbox.put(job)
+
+    def _release(self, places: int, future: object) -> None:
+        with self._lock:
+            self.queued -= places
+            self._unsettled.pop(future, None)
 
     def close(self) -> None:
         """Finish what is queued, then free the model. Ctrl-C meanwhile drops what is queued."""
@@ -96,7 +103,7 @@ class Worker:
         self.__dict__.pop("scheduler", None)
 
     def _drop_work(self) -> None:
-        """Wait for the thread despite Ctrl-C: exiting while it is inside torch aborts the process."""
+        """Fail every job and wait for the thread: exiting while it is inside torch aborts the process."""
         deadline = time.monotonic() + _STOP_S
         while not self._ended.is_set() and time.monotonic() < deadline:
             with suppress(KeyboardInterrupt):
@@ -124,7 +131,7 @@ class Worker:
                 try:
                     watch = stack.enter_context(closing(ContentionWatch(keep_within_quota())))
                     watch.computing.set()
-                    scheduler = self._starts.pop()()  # popped, to let go of the weights that it was given
+                    scheduler = self._starts.pop()()
                 finally:
                     with self._lock:
                         self._loading = False
@@ -135,6 +142,7 @@ class Worker:
             self._serve(scheduler, watch)
 
     def _serve(self, scheduler: Backend, watch: ContentionWatch) -> None:
+        """Admit every job that has arrived, run one step, and repeat. Blocks on the inbox when idle."""
         on_cpu = scheduler.info.device.type == "cpu"
         job, closed = None, False
         try:
@@ -147,7 +155,7 @@ class Worker:
                     if job := self._inbox.get():
                         scheduler.admit(job)
                     closed |= job is None
-                job = None
+                job = None  # an idle thread must not keep the last job alive
                 if on_cpu:
                     watch.computing.set()
                 scheduler.step()

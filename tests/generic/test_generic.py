@@ -192,6 +192,7 @@ def test_a_wrapper_with_no_text_only_class_runs(tmp_path):
     assert error(backend_for(tmp_path), model) < 1e-5
 
 
+@pytest.mark.hub
 def test_the_engine_gives_the_same_answers_on_either_path(smol, caplog):
     questions = {"leak": Noul(instructions="A leak?"), "who": Choice(criteria={"pipes": None, "roof": None})}
     with Engine.load(smol.name, dtype="float32", generic=True) as engine:
@@ -220,6 +221,7 @@ def test_half_precision_logits_do_not_tie(tmp_path):
     assert (torch.tensor(logits).bfloat16().float().numpy() != logits).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_passes_and_copies_of_the_state_stay_bounded(tmp_path, monkeypatch):
     backend, shapes, heads = backend_for(saved(tmp_path, "granite"), token_budget=256), [], []
     watch(backend, lambda tokens: shapes.append(tuple(tokens.shape)))
@@ -316,6 +318,7 @@ def lora_for(base, folder, targets):
     return adapted.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize(
     ("family", "targets"), [("granite", ["q_proj", "down_proj"]), ("gemma2", ["lm_head"])]
@@ -329,6 +332,7 @@ def test_an_adapter_is_applied(family, targets, tmp_path):
     assert any("lora_" in name for name in backend.model.model.state_dict()) == (targets == ["lm_head"])
 
 
+@pytest.mark.slow
 def test_an_adapter_that_does_not_fit_the_model_is_refused(tmp_path):
     base, lora = saved(tmp_path / "base", "granite"), tmp_path / "lora"
     lora_for(AutoModelForCausalLM.from_pretrained(base), lora, ["q_proj", "v_proj"])
@@ -346,6 +350,7 @@ def dequantized(folder, **options):
     return model.dequantize().float()
 
 
+@pytest.mark.slow
 def test_nf4_matches_its_dequantised_weights_asked_for_stored_or_adapted(tmp_path):
     bitsandbytes()
     plain, stored = saved(tmp_path / "plain", "llama"), tmp_path / "nf4"

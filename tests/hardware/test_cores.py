@@ -5,14 +5,17 @@ import subprocess
 import sys
 import time
 from itertools import count
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 from bench.busy import busy_processes
+from engine import Engine
 from engine.hardware import cgroup, cores, native
 from engine.hardware.cores import ContentionWatch, CpuUse
+from tests.support.models import tiny
 
 
 def within_groups(monkeypatch, tmp_path, *groups):
@@ -63,6 +66,29 @@ def test_a_quota_sets_the_thread_count(monkeypatch, tmp_path, groups, own_settin
 def test_contention_is_too_few_free_cores(available, threads, used_by_others, contended):
     before, after = CpuUse(5.0, available, 80.0), CpuUse(5.1, available, 80 + used_by_others / 10)
     assert after.is_contended(before, threads) is contended
+
+
+@pytest.mark.parametrize(("switch", "tuned"), [("0", False), ("1", True)])
+def test_one_switch_stops_every_change_to_the_process(switch, tuned, tune_process, monkeypatch, tmp_path):
+    class Libc:
+        def __getattr__(self, name):
+            return lambda *_: changes.add(name)
+
+    changes, model = set(), tiny("qwen3")
+    model.config.save_pretrained(tmp_path)
+    within_groups(monkeypatch, tmp_path, {"cpu.max": "200000 100000"})
+    tune_process(switch)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(native, "ctypes", SimpleNamespace(CDLL=lambda _: Libc()))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: changes.add("set_num_threads"))
+    monkeypatch.setattr(cores, "_WINDOW", 0.005)
+    monkeypatch.setattr(CpuUse, "is_contended", lambda *_: True)
+    with Engine.load(tmp_path, device="cpu", dtype="float32", weights=model.state_dict()) as engine:
+        engine.next_token_logits([[1, 2, 3]], [4])
+        eventually(lambda: "GOMP_parallel" in changes or not tuned)
+    every_change = {"mallopt", "GOMP_parallel", "omp_pause_resource_all", "set_num_threads"}
+    assert changes == (every_change if tuned else set())
 
 
 def eventually(condition):
@@ -139,6 +165,7 @@ print(spinning, spun())
 """
 
 
+@pytest.mark.slow
 def test_spare_threads_stop_openmp_from_spinning():
     """The runtime that comes with torch still behaves as its manual says. This spin would last seconds."""
     program = SPINNING.replace("CORES", str(os.cpu_count()))

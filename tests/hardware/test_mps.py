@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from engine import ModelError
 from engine.checkpoint.loader import Loader
 from engine.checkpoint.tensors import Checkpoint, stored_tensors
+from engine.hardware.devices import find_device
 from engine.loading.selfcheck import check_against_cpu
 from engine.loading.settings import Settings
 from engine.model.config import read_config
@@ -80,6 +81,7 @@ def test_the_table_tells_what_mps_lacks():
     assert not runs_on_mps("_scaled_dot_product_flash_attention_for_cpu") and not runs_on_mps("_scaled_mm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(("family", "form"), [("qwen2", None), ("hybrid", "nf4"), ("hybrid-moe", "fp8")])
 def test_every_operator_and_dtype_exists_on_mps(family, form, dtype, tmp_path):
@@ -134,6 +136,13 @@ def test_the_users_own_cap_stands(mac):
     os.environ["PYTORCH_MPS_HIGH_WATERMARK_RATIO"] = "1.5"
     Settings.resolve("mps", "float32")
     assert mac == [] and "PYTORCH_MPS_LOW_WATERMARK_RATIO" not in os.environ
+
+
+def test_the_switch_leaves_the_cap_and_the_environment_alone(mac, tune_process):
+    tune_process("0")
+    before = dict(os.environ)
+    assert find_device("mps").type == "mps"
+    assert mac == [] and os.environ == before
 
 
 @pytest.mark.parametrize(("held", "releases"), [(8.5e9, 0), (11e9, 1)])

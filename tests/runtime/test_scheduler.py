@@ -2,6 +2,7 @@
 
 import gc
 import random
+import sys
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -72,11 +73,19 @@ def record_passes(scheduler):
     return passes
 
 
+@pytest.fixture
 def held_bytes():
-    gc.collect()
-    branches = [x for x in gc.get_objects() if type(x) is Branch and x.kv is not None]
-    storages = (tensor.untyped_storage() for b in branches for tensor in (b.kv, *(b.snapshot or ())))
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    """Measures the memory of the branches made during this test."""
+
+    def measure():
+        gc.collect()
+        branches = [x for x in gc.get_objects() if type(x) is Branch and x.kv is not None]
+        storages = (tensor.untyped_storage() for b in branches for tensor in (b.kv, *(b.snapshot or ())))
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    gc.freeze()  # hides all older objects, which take a second to walk
+    yield measure
+    gc.unfreeze()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -103,6 +112,7 @@ def test_questions_share_one_recurrent_state(decoder):
     assert max(step.slots for step in passes) <= 4  # empty, the state's, and a question cut at either end
 
 
+@pytest.mark.slow
 def test_a_tree_deeper_than_the_scratch_states_and_the_call_stack(decoder):
     spine = tokens(1020, 0)
     prompts = [spine[:end] for end in range(1, 1021)]
@@ -163,11 +173,11 @@ def test_the_least_recently_used_state_leaves_first(decoder):
 @both_kinds
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("ahead", [False, True])
-def test_any_traffic_gets_right_answers_in_bounded_memory(decoder, family, seed, ahead):
-    rng, before = random.Random(seed), held_bytes()
+def test_any_traffic_gets_right_answers_in_bounded_memory(decoder, family, seed, ahead, held_bytes):
+    rng = random.Random(seed)
     scheduler = scheduler_for(decoder, rng.choice([40, 150, 600]), [0, 200_000, 600_000, ROOMY][seed])
     if ahead:  # as on a GPU, a pass is collected only after the next is launched
-        scheduler.runner = SimpleNamespace(runs_ahead=True, graph_passes=0, launch=scheduler.runner.launch)
+        scheduler.runner = SimpleNamespace(runs_ahead=True, launch=scheduler.runner.launch)
     states, jobs = [tokens(140, seed)], {}
     for _ in range(25):
         state = rng.choice(states)
@@ -190,7 +200,25 @@ def test_any_traffic_gets_right_answers_in_bounded_memory(decoder, family, seed,
         assert_right(job, family, jobs[job])
     assert scheduler.totals.cached_tokens > 0
     del job, jobs
-    assert held_bytes() - before <= scheduler.cache.bytes
+    assert held_bytes() <= scheduler.cache.bytes
+
+
+def test_only_the_tree_changes_a_branch(decoder, monkeypatch):
+    changed = set()
+
+    def record(branch, name, value):
+        caller = sys._getframe(1)
+        if caller.f_code.co_name not in ("__init__", "__post_init__"):
+            changed.add((caller.f_globals["__name__"], name))
+        object.__setattr__(branch, name, value)
+
+    monkeypatch.setattr(Branch, "__setattr__", record)
+    scheduler, shared = scheduler_for(decoder, 64, ROOMY), tokens(90, 0)
+    for seed in (1, 2):
+        scheduler.admit(job_of(asking([*shared, seed, *tokens(70, seed)])))
+    finish(scheduler)
+    fields = "tokens", "parent", "key", "done", "kv", "snapshot"
+    assert changed == {("engine.runtime.tree", field) for field in fields}
 
 
 @both_kinds
@@ -299,11 +327,11 @@ def test_out_of_memory_fails_the_job_that_holds_the_memory(decoder):
 
 
 @pytest.mark.parametrize("family", ["qwen3"])
-def test_jobs_that_resume_inside_a_cached_branch_copy_none_of_it(decoder):
+def test_jobs_that_resume_inside_a_cached_branch_copy_none_of_it(decoder, held_bytes):
     scheduler, state = scheduler_for(decoder, 1024, ROOMY), tokens(500, 0)
     ask(scheduler, "qwen3", asking(state))
     before = held_bytes()
     jobs = [job_of(asking(state[:400], seed)) for seed in range(10) if seed != state[400]]
     for job in jobs:
         scheduler.admit(job)
-    assert {job.cached_tokens for job in jobs} == {400} and held_bytes() == before
+    assert {job.cached_tokens for job in jobs} == {400} and held_bytes() == before > 0
