@@ -2,36 +2,36 @@
 
 import logging
 
-import torch
-
 from engine.checkpoint.memory import free_bytes
-from engine.checkpoint.quantized import EIGHT_BIT
-from engine.hardware.devices import before_ampere
 from engine.loading.selfcheck import check_graphs, check_kernels
 from engine.loading.settings import Settings
 from engine.model.decoder import Decoder
 from engine.runtime.graphs import GraphCapture, GraphLimits, Graphs
 from engine.runtime.runner import Runner
-from engine_kernels import Kernels
+from engine_kernels.cuda import Gpu
+from engine_kernels.select import select_kernels
 
 log = logging.getLogger("engine")
 
 
 def cuda_runner(plain: Decoder, settings: Settings, token_budget: int) -> Runner:
-    """The fastest runner that passes its checks. One that is slower than was asked for says why."""
-    eight_bit = settings.quantize in EIGHT_BIT
-    if not (settings.tune or eight_bit):  # the portable operators only emulate 8-bit matmuls, in fp32
-        return Runner(plain)
-    if before_ampere(plain.device) and plain.dtype == torch.bfloat16:
-        reason = "this GPU only emulates bfloat16; float16 is faster"
-        log.warning("The portable path is used, because %s.", reason)
-        return Runner(plain, fallback=reason)
+    """The fastest runner that passes its checks, given a decoder that has the reference operators.
+
+    If it is slower than was asked for, its `fallback` says why.
+    """
     try:
-        decoder = Decoder(plain.config, plain.weights, _triton_kernels(plain, eight_bit=eight_bit))
+        kernels, fallback = select_kernels(
+            "cuda", plain.dtype, settings.quantize, fast=settings.tune, gpu=Gpu.of(plain.device)
+        )
+        if kernels.name != "triton":
+            if fallback:
+                log.warning("The portable path is used, because %s.", fallback)
+            return Runner(plain, fallback=fallback)
+        decoder = Decoder(plain.config, plain.weights, kernels)
         check_kernels(decoder, token_budget, plain.kernels)
-    except Exception as error:  # a missing compiler, an unusual chip or shape, a wrong result
+    except Exception as error:  # a missing compiler, an unusual GPU or shape, a wrong result
         return _fall_back(plain, "the Triton kernels", error)
-    # A portable operator walks the tree on the host, so no graph can hold it.
+    # A reference operator walks the tree on the host, so no CUDA graph can capture it.
     if not (settings.tune and settings.graphs) or decoder.kernels.portable:
         return Runner(decoder)
     try:
@@ -41,15 +41,6 @@ def cuda_runner(plain: Decoder, settings: Settings, token_budget: int) -> Runner
     except Exception as error:  # too little memory, a wrong result
         return _fall_back(decoder, "the CUDA graphs", error)
     return runner
-
-
-def _triton_kernels(plain: Decoder, *, eight_bit: bool) -> Kernels:
-    from engine_kernels import cuda
-
-    properties = torch.cuda.get_device_properties(plain.device)
-    chip = cuda.Chip(properties.multi_processor_count, properties.major)
-    kernels = cuda.triton_kernels(chip)
-    return cuda.with_row_quantized(kernels, plain.dtype, chip) if eight_bit else kernels
 
 
 def _fall_back(decoder: Decoder, part: str, error: Exception) -> Runner:

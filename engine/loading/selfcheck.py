@@ -1,7 +1,6 @@
-"""Trying tuned kernels on a small tree before any request depends on them."""
+"""Checking the fast path against the reference operators at load, before any request depends on it."""
 
 import random
-from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -16,9 +15,9 @@ from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine.tokens import TokenTree
 from engine_kernels import Kernels
-from engine_kernels.cpu import cpu_kernels
 from engine_kernels.layout import LONG_PAST
 from engine_kernels.quant.row import RowQuantized
+from engine_kernels.select import select_kernels
 
 # Relative RMS error of one operator. Rounding stays several times below these; a fault lies far above.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
@@ -43,26 +42,27 @@ def check_graphs(runner: Runner) -> None:
     )
 
 
-def check_kernels(decoder: Decoder, token_budget: int, reference: Kernels | None = None) -> None:
-    """Raise unless each tuned operator agrees with the portable one on the model's own activations.
+def check_kernels(decoder: Decoder, token_budget: int, reference: Kernels) -> None:
+    """Raise unless each fast operator agrees with its reference on the model's own activations.
 
     Comparing operators, not logits, keeps rounding from piling up until it hides or fakes a fault.
     """
-    checked = _checked(decoder, reference or Kernels(), decoder.device)
-    # A few rows over a long past launch differently, and so does a full pass.
-    trials = (150, 160), (LONG_PAST + 100, 160), (max(token_budget - 128, 1), token_budget)
-    with progress("Building the GPU kernels", len(trials)) as advance:  # each compiles at its first launch
-        for state, budget in trials:
-            _exercise(decoder, checked, state, budget)
+    checked = _checked(decoder, reference, decoder.device)
+    # Prefix lengths and token budgets. A long past and a full pass each launch other kernels or tiles.
+    sizes = (150, 160), (LONG_PAST + 100, 160), (max(token_budget - 128, 1), token_budget)
+    with progress("Building the GPU kernels", len(sizes)) as advance:  # each compiles at its first launch
+        for prefix, budget in sizes:
+            _exercise(decoder, checked, prefix, budget)
             advance()
 
 
 def check_against_cpu(decoder: Decoder) -> None:
-    """Likewise for a device that runs the portable operators, whose own kernels have had faults."""
-    checked = _checked(decoder, cpu_kernels(decoder.dtype, prepack=False), torch.device("cpu"))
+    """Raise unless each operator agrees with the CPU's. This is for MPS, whose kernels have had faults."""
+    reference, _ = select_kernels("cpu", decoder.dtype, fast=False)
+    checked = _checked(decoder, reference, torch.device("cpu"))
     try:
         _exercise(decoder, checked, 150, 160)
-        # Attention alone, since the CPU would take long over the matmuls of so many rows.
+        # Check only attention here, since the CPU would take long over the matmuls of so many rows.
         attention = replace(decoder.kernels, attend=checked.attend)
         _exercise(decoder, attention, _MPS_LONG_KEYS + 100, _MPS_LONG_KEYS)
     except (ModelError, RuntimeError, TypeError) as error:
@@ -71,7 +71,7 @@ def check_against_cpu(decoder: Decoder) -> None:
         ) from error
 
 
-def _exercise(decoder: Decoder, kernels: Kernels, state: int, budget: int) -> None:
+def _exercise(decoder: Decoder, kernels: Kernels, prefix: int, budget: int) -> None:
     """Run the first layers on a tree with nested forks, a one-token leaf, and a cut between two passes."""
     rng = random.Random(0)
 
@@ -79,7 +79,7 @@ def _exercise(decoder: Decoder, kernels: Kernels, state: int, budget: int) -> No
         return rng.choices(range(decoder.config.vocab), k=count)
 
     fork = tokens(9)
-    job = Job(tokens(state), TokenTree([tokens(1), tokens(65), fork + tokens(2), fork + tokens(30)]), (0,))
+    job = Job(tokens(prefix), TokenTree([tokens(1), tokens(65), fork + tokens(2), fork + tokens(30)]), (0,))
     config = decoder.config
     config = replace(config, recurrent=config.recurrent[:_LAYERS], rotary=config.rotary[:_LAYERS])
     weights = replace(decoder.weights, layers=decoder.weights.layers[:_LAYERS])
@@ -88,18 +88,18 @@ def _exercise(decoder: Decoder, kernels: Kernels, state: int, budget: int) -> No
 
 def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kernels:
     """The decoder's kernels, each of which also runs its reference on `device` and raises if they differ."""
-    eight_bit = isinstance(decoder.weights.layers[0].mixer.out, RowQuantized)
-    tolerance = _TOLERANCE[torch.bfloat16 if eight_bit else decoder.dtype]
+    w8a8 = isinstance(decoder.weights.layers[0].mixer.out, RowQuantized)
+    tolerance = _TOLERANCE[torch.bfloat16 if w8a8 else decoder.dtype]
 
-    def compared(name: str) -> Callable[..., Tensor]:
-        def run_both(*arguments: Any) -> Tensor:
+    def compared(name: str) -> Any:
+        def run_both(*arguments: Any) -> Any:
             copies = [
                 x.to(device, copy=True) if isinstance(x, Tensor) else _moved(x, device) for x in arguments
             ]
             result, expected = getattr(decoder.kernels, name)(*arguments), getattr(reference, name)(*copies)
             if isinstance(result, RowQuantized):
-                _require_close(name, *_values(result, expected), tolerance)
-            # Operators also write to their arguments, parts of which hold nothing yet.
+                _require_close(name, *_dequantized(result, expected), tolerance)
+            # Compare the arguments too, since operators write to some of them.
             for ours, theirs in zip((result, *arguments), (expected, *copies), strict=True):
                 if isinstance(ours, Tensor):
                     _require_close(name, ours.to(device), theirs, tolerance)
@@ -107,23 +107,21 @@ def _checked(decoder: Decoder, reference: Kernels, device: torch.device) -> Kern
 
         return run_both
 
-    names = Kernels().portable
-    same = {name for name in names if getattr(decoder.kernels, name) is getattr(reference, name)}
-    checked: dict[str, Any] = {
-        name: compared(name) for name in names if name not in same or device != decoder.device
-    }
-    return replace(decoder.kernels, **checked)
+    def differs(name: str) -> bool:
+        return device != decoder.device or getattr(decoder.kernels, name) is not getattr(reference, name)
+
+    return replace(decoder.kernels, **{name: compared(name) for name in Kernels().portable if differs(name)})
 
 
-def _values(ours: RowQuantized, theirs: RowQuantized) -> tuple[Tensor, Tensor]:
-    """Neighbouring codes count as the same: a value near the edge of a step may round either way."""
+def _dequantized(ours: RowQuantized, theirs: RowQuantized) -> tuple[Tensor, Tensor]:
+    """Both as floats. Adjacent codes count as equal, since a value near a tie may round either way."""
     steps = (ours.codes.view(torch.int8).int() - theirs.codes.view(torch.int8)).abs()
     codes = theirs.codes.float()
     return codes.where(steps <= 1, ours.codes.float()) * ours.scales[:, None], codes * theirs.scales[:, None]
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    """Weights and tables, which no operator writes to."""
+    """Weights or tables on the device. No operator writes to them, so they need not be copied."""
     if isinstance(value, Tensor):
         return value.to(device)
     if isinstance(value, list):
@@ -134,6 +132,7 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 def _require_close(name: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
+    # Uninitialised memory may hold NaN on both sides, which is no error.
     differs = ~torch.isclose(ours, theirs, rtol=0, atol=0, equal_nan=True)
     error = (ours.float() - theirs.float()).where(differs, 0).norm()
     scale = theirs.float().nan_to_num().norm()

@@ -10,7 +10,6 @@ from engine.checkpoint.config_keys import refuse_unknown_keys
 from engine.checkpoint.loader import Loader
 from engine.checkpoint.lora import Adapter
 from engine.checkpoint.memory import ParameterCounts, can_widen, free_bytes, require_fit
-from engine.checkpoint.quantized import EIGHT_BIT
 from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import Checkpoint, Header, stored_tensors
 from engine.errors import UnimplementedError
@@ -23,9 +22,7 @@ from engine.model.decoder import Decoder
 from engine.runtime.backend import Backend
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
-from engine_kernels import Kernels
-from engine_kernels.cpu import cpu_fallback, cpu_kernels
-from engine_kernels.quant.row import with_row_quantized
+from engine_kernels.select import select_kernels
 
 log = logging.getLogger("engine")
 
@@ -33,7 +30,7 @@ _GIB = 1 << 30
 
 
 def start(source: ModelSource, settings: Settings, tensors: Mapping[str, Tensor] | None) -> Backend:
-    """Call this on the thread that will own the device."""
+    """Load the model and return its scheduler. Call this on the thread that will own the device."""
     device = settings.device
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -44,12 +41,8 @@ def start(source: ModelSource, settings: Settings, tensors: Mapping[str, Tensor]
         log.warning("%s runs on the generic transformers path, which is slower: %s.", source.name, config)
         settings = settings.for_generic_path()
         if tensors is None:
-            _require_fit(
-                settings,
-                source,
-                ParameterCounts.of(stored_tensors(source.folder), generic=True),
-                generic=True,
-            )
+            counts = ParameterCounts.of(stored_tensors(source.folder), generic=True)
+            _require_fit(settings, source, counts, generic=True)
         return start_generic(source, settings, tensors)
     plain, fallback = _load(source, config, settings, tensors)
     if device.type == "mps":
@@ -63,7 +56,7 @@ def start(source: ModelSource, settings: Settings, tensors: Mapping[str, Tensor]
 
 
 def require_room(settings: Settings, source: ModelSource, headers: Iterable[Header]) -> None:
-    """Needs only the small files, so it can come before the download."""
+    """Refuse a model that cannot fit. This needs only the tensors' headers, so it precedes the download."""
     generic = not isinstance(_plan(source, settings), Config)
     settings = settings.for_generic_path() if generic else settings
     _require_fit(settings, source, ParameterCounts.of(headers, generic=generic), generic=generic)
@@ -88,11 +81,11 @@ def _choose_path(source: ModelSource, settings: Settings) -> Config | str:
     if not settings.generic:
         try:
             return read_config(source.folder)
-        except UnimplementedError as lack:
-            reason = str(lack)
+        except UnimplementedError as error:
+            reason = str(error)
     from engine.generic.config import load_config
 
-    load_config(source.folder, settings.trust_remote_code)
+    load_config(source.folder, settings.trust_remote_code)  # raises if transformers cannot run it either
     return reason
 
 
@@ -100,9 +93,9 @@ def _load(
     source: ModelSource, config: Config, settings: Settings, tensors: Mapping[str, Tensor] | None
 ) -> tuple[Decoder, str | None]:
     """The decoder with the kernels that need no compiler, and why it is slower than asked, if it is."""
-    device, dtype, on_cpu = settings.device, settings.dtype, settings.device.type == "cpu"
+    device, dtype = settings.device, settings.dtype
     adapter = Adapter.open(source.adapter, config) if source.adapter else Adapter()
-    prepack, fallback = settings.tune and on_cpu, None
+    prepack, fallback = settings.tune and device.type == "cpu", None
     if tensors is None:
         stored = stored_tensors(source.folder)
         counts = ParameterCounts.of(stored, adapter)
@@ -113,14 +106,9 @@ def _load(
         checkpoint = Checkpoint(stored)
     else:
         checkpoint = Checkpoint.of(tensors)
-    int8 = settings.quantize == "int8"
-    kernels = cpu_kernels(dtype, prepack=prepack, int8=int8) if on_cpu else Kernels()
-    if on_cpu:
-        fallback = fallback or cpu_fallback(dtype, prepack=prepack, int8=int8)
-    if settings.quantize in EIGHT_BIT and not (on_cpu and int8):
-        kernels = with_row_quantized(kernels, dtype)
+    kernels, fault = select_kernels(device.type, dtype, settings.quantize, fast=prepack)
     loader = Loader(checkpoint, config, device, dtype, kernels, settings.quantize, adapter)
-    return Decoder(config, loader.load(), kernels), fallback
+    return Decoder(config, loader.load(), kernels), fallback or fault
 
 
 def _default_cache_bytes(device: torch.device) -> int:

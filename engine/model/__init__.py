@@ -1,1 +1,1 @@
-"""Checkpoints and the one decoder that runs them."""
+"""The one decoder that runs every supported family, with its config and its weights."""

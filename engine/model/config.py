@@ -21,6 +21,8 @@ _UNSTATED_CONTEXT = 32_768  # Mamba and BLOOM have no position table; this is th
 
 @dataclass(frozen=True)
 class DeltaConfig:
+    """The sizes of the Gated DeltaNet layers."""
+
     key_heads: int
     value_heads: int
     head_dim: int
@@ -34,16 +36,20 @@ class DeltaConfig:
 
 @dataclass(frozen=True)
 class MoeConfig:
+    """The sizes of the mixture-of-experts layers."""
+
     layers: tuple[int, ...]  # those with experts in place of the MLP
     experts: int
-    top: int
-    width: int
+    top: int  # experts per token
+    width: int  # of each expert's MLP
     shared: int  # the width of the expert that every token takes, or 0
     renormalize: bool
 
 
 @dataclass(frozen=True)
 class Config:
+    """The architecture of a model, in the same terms for every family."""
+
     vocab: int
     hidden: int
     mlp: int
@@ -60,12 +66,13 @@ class Config:
     frequencies: tuple[float, ...]  # of the rope, one per rotated pair
     rope_scale: float
     rotary: tuple[bool, ...]  # per layer: whether its attention applies the rope; some of SmolLM3's do not
-    delta: DeltaConfig | None  # set for the hybrid family, which also gates attention and stores norms less 1
+    delta: DeltaConfig | None  # set for hybrids, which also gate attention and store norm weights minus 1
     moe: MoeConfig | None
     fp8_block: tuple[int, int] | None  # the rows and columns that share a scale, in an FP8 checkpoint
 
 
 def read_config(folder: Path) -> Config:
+    """Read config.json. `UnimplementedError` means that the generic path may still run the model."""
     path = folder / "config.json"
     try:
         family = json.loads(path.read_bytes()).get("model_type")
@@ -135,12 +142,13 @@ def _moe(text: Any) -> MoeConfig:
 
 
 def stored_quantization(config: Any) -> dict[str, Any]:
+    """The `quantization_config` of a transformers config or of its text config, or else an empty one."""
     levels = config, config.get_text_config()
     return next(filter(None, (getattr(level, "quantization_config", None) for level in levels)), {})
 
 
 def _fp8_block(config: Any) -> tuple[int, int] | None:
-    """Which tensors are quantised is read from the tensors: a config's skip list is unreliable."""
+    """An FP8 checkpoint's block size. Its list of skipped modules is unreliable, so the tensors decide."""
     stated = stored_quantization(config)
     _require("quant_method", stated.get("quant_method"), None, "bitsandbytes", "fp8")
     if stated.get("quant_method") != "fp8":
@@ -152,7 +160,7 @@ def _fp8_block(config: Any) -> tuple[int, int] | None:
 
 
 def context(config: Any) -> int:
-    """Turning YaRN on extends the context, whether or not the config's own figure was raised with it."""
+    """The context length. YaRN extends it, whether or not the config's stated length was raised too."""
     text = config.get_text_config()
     stated = next(filter(None, (getattr(text, name, None) for name in _CONTEXT_NAMES)), _UNSTATED_CONTEXT)
     extended = [
@@ -163,7 +171,7 @@ def context(config: Any) -> int:
 
 
 def ropes(text: Any, kind: str) -> list[dict[str, Any]]:
-    """A config has one set of rope parameters, or one for each type of layer."""
+    """The sets of rope parameters of this `rope_type`. A config has one set, or one per type of layer."""
     outer = getattr(text, "rope_parameters", None) or {}
     return [r for r in (outer, *outer.values()) if isinstance(r, dict) and r.get("rope_type") == kind]
 
@@ -188,8 +196,9 @@ def _refuse_unimplemented(text: Any) -> None:
     _require("is_causal", getattr(text, "is_causal", True), True)
     _require("rope_type", text.rope_parameters["rope_type"], "default", *_STATIC_ROPES)
     hybrid = text.model_type in _HYBRIDS
+    implemented = ("full_attention", "linear_attention") if hybrid else ("full_attention",)
     for kind in _layer_types(text):
-        _require("layer_types", kind, "full_attention", *["linear_attention"] * hybrid)
+        _require("layer_types", kind, *implemented)
     if hybrid:
         _require("linear_conv_kernel_dim", text.linear_conv_kernel_dim, TAIL + 1)
         _require("linear_value_head_dim", text.linear_value_head_dim, text.linear_key_head_dim)

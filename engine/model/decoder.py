@@ -10,7 +10,7 @@ from engine.model.config import Config, DeltaConfig
 from engine.model.weights import Attention, DeltaNet, Mixture, Weights
 from engine_kernels import Kernels
 from engine_kernels.layout import TAIL, Layout
-from engine_kernels.reference.norm import rms_norm
+from engine_kernels.reference.layers import rms_norm
 
 _HEAD_BLOCK = 8192  # rows of the head held in fp32 at once
 
@@ -19,13 +19,15 @@ _HEAD_BLOCK = 8192  # rows of the head held in fp32 at once
 class PassState:
     """What a pass reads from earlier passes and leaves for later ones."""
 
-    past: list[Tensor]  # [attention layers, tokens, 2 * Hkv, D] each; the layout counts through them in turn
+    past: list[Tensor]  # [attention layers, tokens, 2 * Hkv, D] each; the layout indexes their concatenation
     kv: Tensor  # the same for this pass's rows
     states: Tensor  # [recurrent layers, slots, H, D, D]; slot 0 stays zero
     tails: Tensor  # [recurrent layers, slots, TAIL, conv heads, D]; likewise
 
 
 class Decoder:
+    """A model's weights and the operators that run them. It keeps no state between passes."""
+
     def __init__(self, config: Config, weights: Weights, kernels: Kernels) -> None:
         self.config, self.weights, self.kernels = config, weights, kernels
         self.device, self.dtype = weights.embedding.device, weights.embedding.dtype
@@ -33,13 +35,14 @@ class Decoder:
         self._frequencies = torch.tensor(config.frequencies, dtype=torch.float32, device=self.device)
 
     def new_kv(self, rows: int, *, lasting: bool = True) -> Tensor:
-        """Room for keys and values. Unless they must last beyond the pass, all layers use the same."""
+        """Allocate keys and values. Unless they must outlast the pass, all layers share one buffer."""
         c = self.config
         layers = c.recurrent.count(False)
         kv = self.weights.embedding.new_empty(layers if lasting else 1, rows, 2 * c.kv_heads, c.head_dim)
         return kv.expand(layers, -1, -1, -1)
 
     def new_pass_state(self, past: list[Tensor], kv: Tensor, slots: int) -> PassState:
+        """Allocate `slots` recurrent states and convolution tails, to go with these keys and values."""
         d, layers = self._delta, self.config.recurrent.count(True)
         states = kv.new_empty(layers, slots, d.value_heads, d.head_dim, d.head_dim, dtype=torch.float32)
         tails = kv.new_zeros(layers, slots, TAIL, d.conv_heads, d.head_dim)
@@ -68,7 +71,7 @@ class Decoder:
                 x = self._attention(layer.mixer, x, cos, sin, *next(attention_memory), layout)
             else:
                 x = self._delta_net(layer.mixer, x, *next(recurrent_memory), layout)
-            if layer is layers[-1]:  # nothing reads the other rows again
+            if layer is layers[-1]:  # only the answer rows are needed from here on
                 x, residual = x.index_select(0, layout.answers), residual.index_select(0, layout.answers)
             ops.add_linear(residual, x.flatten(1), layer.mixer.out, layer.mixer.out_bias)
             x = ops.normalize(residual, layer.mlp_norm, eps, layer.mlp_dtype)
@@ -79,7 +82,7 @@ class Decoder:
         return rms_norm(residual, self.weights.norm, eps)
 
     def logits(self, hidden: Tensor, token_ids: Tensor) -> Tensor:
-        """Only the named rows of the head, in fp32: half precision rounds different inputs into ties."""
+        """The logits of these tokens only, in fp32, since half precision would round some into ties."""
         blocks = token_ids.split(_HEAD_BLOCK)
         return torch.cat([hidden @ self.weights.head.index_select(0, ids).float().T for ids in blocks], dim=1)
 
@@ -103,7 +106,7 @@ class Decoder:
 
     def _add_mixture(self, w: Mixture, residual: Tensor, x: Tensor) -> None:
         ops, count = self.kernels, len(w.experts.down)
-        # Summed into fp32 where the device can, because rounded scores would choose other experts.
+        # Accumulate in fp32 where the device can, because rounded scores would choose other experts.
         scores = ops.add_linear(residual.new_zeros(len(x), len(w.router)), x, w.router)
         ops.add_experts(residual, x, scores[:, :count], w.experts)
         if w.shared:
@@ -112,5 +115,5 @@ class Decoder:
 
 
 def _join(parts: list[Tensor], like: Tensor) -> Tensor:
-    """One layer's past as one tensor. Joining a layer at a time never holds a second copy of it all."""
+    """One layer's past as one tensor. Joining a layer at a time avoids a second copy of the whole past."""
     return parts[0] if len(parts) == 1 else torch.cat([like[:0], *parts])

@@ -6,22 +6,26 @@ from dataclasses import dataclass, is_dataclass
 import torch
 from torch import Tensor
 
+from engine_kernels.operators import Experts
 from engine_kernels.quant.block import BlockQuantized, Matrix
 from engine_kernels.quant.row import RowQuantized
-from engine_kernels.reference.experts import Experts
 
 
 @dataclass(frozen=True)
 class Attention:
+    """A softmax attention layer."""
+
     project: Matrix  # query, key, value and, in hybrids, gate heads
     bias: Tensor | None
-    norm: Tensor | None  # a row per query and key head
+    norm: Tensor | None  # the QK norm, with a row per query and key head
     out: Matrix
     out_bias: Tensor | None
 
 
 @dataclass(frozen=True)
 class DeltaNet:
+    """A Gated DeltaNet layer."""
+
     project: Matrix  # query, key, value and gate heads, then b and a
     conv: Tensor
     decay: Tensor
@@ -32,12 +36,16 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Mlp:
+    """A SwiGLU MLP."""
+
     gate_up: Matrix
     down: Matrix
 
 
 @dataclass(frozen=True)
 class Mixture:
+    """A mixture of experts, with any shared expert that every token takes."""
+
     router: Tensor  # a row per expert, then the shared expert's gate and padding
     experts: Experts
     shared: Mlp | None
@@ -45,9 +53,11 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Layer:
+    """A pre-norm block: a token mixer, then an MLP."""
+
     mixer_norm: Tensor
     mixer: Attention | DeltaNet
-    mixer_dtype: torch.dtype  # that its first matmul takes
+    mixer_dtype: torch.dtype  # of the input to the mixer's first matmul, which is 8-bit under W8A8
     mlp_norm: Tensor
     mlp: Mlp | Mixture
     mlp_dtype: torch.dtype
@@ -55,6 +65,8 @@ class Layer:
 
 @dataclass(frozen=True)
 class Weights:
+    """A whole model. If the head is tied, it is the same tensor as the embedding."""
+
     embedding: Tensor
     layers: list[Layer]
     norm: Tensor
@@ -62,18 +74,19 @@ class Weights:
 
     @property
     def bytes(self) -> int:
+        """The memory that the weights take, counting a shared tensor once."""
         return sum({id(x): x.numel() * x.itemsize for x in _within(self) if isinstance(x, Tensor)}.values())
 
     @property
     def form(self) -> str | None:
         """How the quantised matrices are kept, if there are any."""
-        return (
-            "+".join(sorted({x.form for x in _within(self) if isinstance(x, BlockQuantized | RowQuantized)}))
-            or None
-        )
+        forms = {x.form for x in _within(self) if isinstance(x, BlockQuantized | RowQuantized)}
+        return "+".join(sorted(forms)) or None
 
 
 def _within(value: object) -> Iterator[object]:
+    """The value, and everything nested in its fields and lists."""
     yield value
-    for member in vars(value).values() if is_dataclass(value) else value if isinstance(value, list) else ():
-        yield from _within(member)
+    if is_dataclass(value) or isinstance(value, list):
+        for member in value if isinstance(value, list) else vars(value).values():
+            yield from _within(member)

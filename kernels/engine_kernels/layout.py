@@ -19,7 +19,7 @@ TAIL = 3
 """Earlier tokens that the short convolution reads."""
 
 LONG_PAST = 512
-"""With more earlier tokens than this, a pass of few rows shares their keys out among a GPU's processors."""
+"""With more earlier tokens than this, a pass of few rows splits their keys among a GPU's SMs."""
 
 MAX_FORKS = 64
 """Scratch recurrent states that one pass may use."""
@@ -72,7 +72,7 @@ class Layout:
     """A forest of runs in depth-first order. The tables are int32 views of one buffer."""
 
     runs: Sequence[Run]  # on the host; a kernel that a CUDA graph captures reads only the tables
-    counts: Tensor  # 0, the scans that have a target, all scans, chunks
+    counts: Tensor  # [4] zero, then the numbers of scans that have a target, of all scans, and of chunks
     tokens: Tensor  # [T]
     positions: Tensor  # [T] distance from the start of the prompt
     keep: Tensor  # [T] the kept slot that stores the convolution tail ending at this row, or 0
@@ -94,7 +94,7 @@ class Layout:
 
 @lru_cache(maxsize=256)
 def _blank(capacity: Capacity) -> bytes:
-    """Tables of zeros, but for a history in which each row follows the one before."""
+    """Tables of zeros, except for a history in which each row follows the one before."""
     sections = _sections(capacity)
     (history, _), (last, shape) = sections["history"], sections["chunks"]
     buffer = np.zeros(last + prod(shape), np.int32)
@@ -106,7 +106,7 @@ def _blank(capacity: Capacity) -> bytes:
 def tabulate(runs: Sequence[Run], tokens: list[int], answers: list[int], capacity: Capacity) -> Tensor:
     """Every table of a `Layout` in one buffer, so that a pass needs one upload.
 
-    The GPU waits for this, and for the few values of a short pass `array` is far quicker than numpy.
+    The GPU idles while this runs. For the few values of a short pass, `array` is far quicker than numpy.
     """
     buffer, sections = array("i", _blank(capacity)), _sections(capacity)
 

@@ -1,37 +1,37 @@
 """The Triton kernels: on a GPU, and in Triton's interpreter where there is none."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-
-from tests.support.models import decoder_for, error, forked_prompts, scheduler_for, tangled_prompts, tiny
-
-pytest.importorskip("triton")
-
-from dataclasses import replace
 
 from engine.errors import ModelError
 from engine.loading.selfcheck import check_graphs, check_kernels
 from engine.model.decoder import Decoder
 from engine.runtime.graphs import GraphCapture, GraphLimits, Graphs
 from engine.runtime.runner import Runner
-from engine_kernels import Kernels
-from engine_kernels.cuda import Chip, triton_kernels
+from engine_kernels.cuda import Gpu
 from engine_kernels.layout import LONG_PAST, TAIL, Capacity, Layout, Run, tabulate
+from engine_kernels.operators import Experts
 from engine_kernels.quant.block import BlockQuantized
-from engine_kernels.reference.experts import Experts, stack
-
-ON_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if ON_GPU else "cpu"
-# Few processors, so that small inputs reach the tiles meant for large ones.
-CHIP = Chip(4, torch.cuda.get_device_capability()[0] if ON_GPU else 9)
-TRITON = triton_kernels(CHIP)
-PLAIN = Kernels()
-PLACES = ("gpu", "interpreter")
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3} | (
-    {torch.bfloat16: 1.5e-2} if ON_GPU and CHIP.major >= 8 else {}
+from engine_kernels.reference.experts import stack
+from tests.support.models import decoder_for, error, forked_prompts, scheduler_for, tangled_prompts, tiny
+from tests.support.triton_kernels import (
+    DEVICE,
+    GPU,
+    ON_GPU,
+    PLAIN,
+    TOLERANCE,
+    each_dtype,
+    randn,
+    triton_kernels,
 )
-needs_graphs = pytest.mark.skipif(CHIP.major < 8, reason="needs a CUDA GPU from Ampere on")
-each_dtype = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+
+pytest.importorskip("triton")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("place")]
+
+TRITON = triton_kernels()
+needs_graphs = pytest.mark.skipif(GPU.major < 8, reason="needs a CUDA GPU from Ampere on")
 
 # Two runs from an earlier pass, nested forks, kept and scratch states, chunk edges and a second root.
 RUNS = [
@@ -54,25 +54,15 @@ def layout():
     return Layout.over(tables.to(DEVICE), capacity, RUNS)
 
 
-@pytest.fixture(autouse=True, params=[pytest.param(x, marks=getattr(pytest.mark, x)) for x in PLACES])
-def place():
-    """Names each test after where its kernels run, so that the interpreter never passes for a GPU."""
-    torch.manual_seed(0)
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE, dtype=dtype)
-
-
 def strided(rows, heads, dim, dtype):
     """Like the projections that the decoder slices: contiguous rows with a gap between them."""
     return randn(rows, heads + 1, dim, dtype=dtype)[:, 1:]
 
 
-def assert_matches(name, dtype, *arguments, tuned=TRITON, plain=PLAIN):
+def assert_matches(name, dtype, *arguments, fast=TRITON, plain=PLAIN):
     """Compare the result, and every argument that the operator may have written to."""
     copies = [x.clone() if torch.is_tensor(x) else x for x in arguments]
-    ours, theirs = getattr(tuned, name)(*arguments), getattr(plain, name)(*copies)
+    ours, theirs = getattr(fast, name)(*arguments), getattr(plain, name)(*copies)
     for actual, expected in zip((ours, *arguments), (theirs, *copies), strict=True):
         if torch.is_tensor(actual):
             assert actual.shape == expected.shape and actual.dtype == expected.dtype
@@ -86,9 +76,8 @@ def test_normalize(width, dtype):
     assert_matches("normalize", dtype, randn(5, width), randn(width), 1e-6, dtype)
 
 
-@pytest.mark.parametrize(
-    "dtype", TOLERANCE if ON_GPU else [torch.float32], ids=str
-)  # mixed types need cuBLAS
+# Mixed types need cuBLAS.
+@pytest.mark.parametrize("dtype", TOLERANCE if ON_GPU else [torch.float32], ids=str)
 def test_add_linear(dtype):
     layer = randn(5, 80, dtype=dtype), randn(48, 80, dtype=dtype) / 9, randn(48, dtype=dtype)
     assert_matches("add_linear", dtype, randn(5, 48), *layer)
@@ -150,7 +139,7 @@ def test_add_experts(form, rows, count, top, dtype):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_graphs_spare_rows_cannot_disturb_the_experts():
+def test_a_graphs_padding_rows_cannot_disturb_the_experts():
     x, scores, experts = randn(6, 192), randn(6, 5), mixture("plain", torch.float32, 5, 3)
     expected = PLAIN.add_experts(torch.zeros_like(x[:3]), x[:3], scores[:3], experts)
     x[3:], scores[3], scores[4], scores[5] = torch.nan, torch.nan, torch.inf, -torch.inf
@@ -161,7 +150,7 @@ def test_a_graphs_spare_rows_cannot_disturb_the_experts():
 
 @each_dtype
 @pytest.mark.parametrize(("dim", "rotated", "normed"), [(64, 64, False), (128, 128, True), (256, 64, True)])
-def test_rotate(dim, rotated, normed, dtype):
+def test_apply_rope(dim, rotated, normed, dtype):
     angles = randn(5, rotated // 2) * 3
     norm = randn(9 + 3, dim) if normed else None
     qkv, kv = strided(5, 9 + 6, dim, dtype), randn(5, 6, dim, dtype=dtype)
@@ -177,15 +166,15 @@ def test_attend(heads, kv_heads, dim, dtype, layout):
 
 
 @each_dtype
-@pytest.mark.parametrize("processors", [12, 132])
-def test_attend_splits_a_long_past(processors, dtype):
+@pytest.mark.parametrize("sms", [12, 132])
+def test_attend_splits_a_long_past(sms, dtype):
     runs = [Run(0, LONG_PAST + 9, past=True), Run(0, 3, 0), Run(3, 12, 1), Run(12, 14)]
     capacity = Capacity(14, 4)
     layout = Layout.over(tabulate(runs, [0] * 14, [0], capacity).to(DEVICE), capacity, runs)
     q, gate = randn(14, 4, 256, dtype=dtype), strided(14, 4, 256, dtype)
     kv, past = (randn(rows, 2, 256, dtype=dtype) for rows in (14, LONG_PAST + 9))
-    tuned = triton_kernels(replace(CHIP, processors=processors))
-    assert_matches("attend", dtype, q, kv, past, gate, layout, tuned=tuned)
+    fast = triton_kernels(replace(GPU, sms=sms))
+    assert_matches("attend", dtype, q, kv, past, gate, layout, fast=fast)
 
 
 @each_dtype
@@ -208,14 +197,13 @@ def test_delta_rule(keys, dtype, layout):
 @pytest.mark.parametrize(("family", "budget"), [("qwen2", 1024), ("hybrid", 100), ("hybrid-moe", 1024)])
 def test_whole_model_matches_transformers(family, budget, tmp_path):
     scheduler = scheduler_for(decoder_for(tiny(family), tmp_path, TRITON, device=DEVICE), budget)
-    prompts = (
-        forked_prompts(9, [1, 3]) if "moe" in family else tangled_prompts(1, count=5)
-    )  # a program per row
+    # Few rows for the experts, since routing takes a program per row.
+    prompts = forked_prompts(9, [1, 3]) if "moe" in family else tangled_prompts(1, count=5)
     assert error(scheduler, tiny(family), prompts) < 1e-3
 
 
 def test_the_mix_of_triton_and_torch_for_a_t4_matches_transformers_in_fp16(tmp_path):
-    model, kernels = tiny("hybrid-moe"), triton_kernels(Chip(40, major=7))
+    model, kernels = tiny("hybrid-moe"), triton_kernels(Gpu(40, major=7))
     assert kernels.portable == ("attend", "delta_rule")
     kernels = kernels if ON_GPU else replace(kernels, add_linear=PLAIN.add_linear)  # mixed types need cuBLAS
     scheduler = scheduler_for(decoder_for(model, tmp_path, kernels, torch.float16, DEVICE), 8)
@@ -239,7 +227,7 @@ def test_a_bucket_serves_different_trees(tmp_path):
 def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
     plain = decoder_for(tiny("hybrid"), tmp_path, device=DEVICE)
     good = replace(PLAIN, convolve=TRITON.convolve, delta_rule=TRITON.delta_rule)
-    check_kernels(Decoder(plain.config, plain.weights, good), 200)
+    check_kernels(Decoder(plain.config, plain.weights, good), 200, PLAIN)
 
     def ignores_the_past(q, kv, past, gate, layout):
         return PLAIN.attend(q, kv, torch.zeros_like(past), gate, layout)
@@ -249,7 +237,7 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
 
     for name, bad in (("attend", ignores_the_past), ("convolve", saves_no_tail)):
         with pytest.raises(ModelError, match=name):
-            check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})), 200)
+            check_kernels(Decoder(plain.config, plain.weights, replace(PLAIN, **{name: bad})), 200, PLAIN)
 
 
 @needs_graphs

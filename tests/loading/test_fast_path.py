@@ -18,7 +18,9 @@ from engine.loading import cuda, startup
 from engine.loading.settings import Settings
 from engine.runtime.graphs import GraphLimits, Graphs
 from engine.runtime.plan import Pass
-from engine_kernels import Kernels, cpu
+from engine_kernels import Kernels, cpu, select
+from engine_kernels.cpu import cpu_kernels
+from engine_kernels.cuda import Gpu
 from engine_kernels.layout import Capacity, Layout, tabulate
 from tests.support.models import FAMILIES, TINY, TOKEN_IDS, decoder_for, forked_prompts, tiny, unforked
 
@@ -61,15 +63,15 @@ def test_check_device_passes_on_the_cpus_fast_path_and_names_it(check_device):
 
 
 def without(**operators):
-    return lambda *given, **named: replace(cpu.cpu_kernels(*given, **named), **operators)
+    return lambda *given, **named: replace(cpu_kernels(*given, **named), **operators)
 
 
 @pytest.mark.parametrize(
     ("target", "fault", "said"),
     [
         ("engine_kernels.cpu._onednn_supports", lambda dtype: False, "no matmul ran on weights reordered"),
-        ("engine.loading.startup.cpu_kernels", lambda *_, **__: PLAIN, "the portable kernels, not the cpu"),
-        ("engine.loading.startup.cpu_kernels", without(attend=PLAIN.attend), "in plain torch: attend"),
+        ("engine_kernels.cpu.cpu_kernels", lambda *_, **__: PLAIN, "the portable kernels, not the cpu"),
+        ("engine_kernels.cpu.cpu_kernels", without(attend=PLAIN.attend), "in plain torch: attend"),
         ("engine_kernels.cpu._reorder", raises, "planted"),
     ],
 )
@@ -85,7 +87,7 @@ def test_check_device_fails_on_a_wrong_answer(check_device, monkeypatch):
     def no_rope(qkv, cos, sin, *rest):
         return PLAIN.apply_rope(qkv, torch.ones_like(cos), torch.zeros_like(sin), *rest)
 
-    monkeypatch.setattr(startup, "cpu_kernels", without(apply_rope=no_rope))
+    monkeypatch.setattr(cpu, "cpu_kernels", without(apply_rope=no_rope))
     assert "fp32 logits are" in check_device()[0]
 
 
@@ -96,10 +98,11 @@ def test_weights_that_cannot_be_reordered_for_lack_of_memory_are_reported(tmp_pa
         assert "too little memory" in path_taken(engine)["faults"][0]
 
 
-def mock_triton(plain, *, eight_bit, **operators):
-    """The decoder's own operators, each under a new identity."""
-    own = {name: partial(getattr(plain.kernels, name)) for name in PLAIN.portable}
-    return replace(plain.kernels, name="triton", **own | operators)
+def mock_triton(gpu, dtype, *, w8a8, **operators):
+    """The CPU's operators, each under a new identity."""
+    kernels, _ = select.select_kernels("cpu", dtype, "int8" if w8a8 else None, fast=False)
+    own = {name: partial(getattr(kernels, name)) for name in PLAIN.portable}
+    return replace(kernels, name="triton", **own | operators)
 
 
 class MockGraphs:
@@ -130,7 +133,8 @@ def ignores_the_past(q, kv, past, gate, layout):
 @pytest.fixture
 def mock_cuda(tmp_path, monkeypatch):
     """Loads a model on the CPU, and builds its runner as on CUDA."""
-    monkeypatch.setattr(cuda, "_triton_kernels", mock_triton)
+    monkeypatch.setattr(select, "_triton_kernels", mock_triton)
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(132, major=9))
     monkeypatch.setattr(cuda, "GraphCapture", lambda: None)
     monkeypatch.setattr(cuda, "Graphs", MockGraphs)
     tiny(**DEEP).save_pretrained(tmp_path)
@@ -161,9 +165,15 @@ def test_mock_cuda_counts_its_graphs(mock_cuda):
 @pytest.mark.parametrize(
     ("where", "name", "fault", "kernels", "said"),
     [
-        (cuda, "_triton_kernels", raises, "cpu", "Triton kernels failed with RuntimeError: planted"),
-        (cuda, "_triton_kernels", partial(mock_triton, attend=ignores_the_past), "cpu", "attend is off"),
-        (cuda, "_triton_kernels", partial(mock_triton, attend=PLAIN.attend), "triton", "plain torch: attend"),
+        (select, "_triton_kernels", raises, "cpu", "Triton kernels failed with RuntimeError: planted"),
+        (select, "_triton_kernels", partial(mock_triton, attend=ignores_the_past), "cpu", "attend is off"),
+        (
+            select,
+            "_triton_kernels",
+            partial(mock_triton, attend=PLAIN.attend),
+            "triton",
+            "plain torch: attend",
+        ),
         (cuda, "GraphCapture", raises, "triton", "CUDA graphs failed with RuntimeError: planted"),
         (cuda, "free_bytes", lambda _: 1000, "triton", "too little for their buffers"),
         (cuda, "Graphs", WrongGraphs, "triton", "a CUDA graph is off"),
@@ -184,14 +194,14 @@ def test_mock_cuda_still_answers_after_a_fault_and_is_found_out(
 
 @pytest.fixture
 def mock_t4(mock_cuda, monkeypatch):
-    for module in cuda, fastpath:
-        monkeypatch.setattr(module, "before_ampere", lambda _: True)
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(40, major=7))
+    monkeypatch.setattr(fastpath, "before_ampere", lambda _: True)
     return mock_cuda
 
 
 def test_mock_t4_takes_no_graphs_and_that_is_its_fast_path(mock_t4, monkeypatch, caplog):
     kernels = partial(mock_triton, attend=PLAIN.attend, delta_rule=PLAIN.delta_rule)
-    monkeypatch.setattr(cuda, "_triton_kernels", kernels)
+    monkeypatch.setattr(select, "_triton_kernels", kernels)
     with mock_t4(dtype="float16") as engine:
         path = path_taken(engine, "cuda")
     assert (path["name"], path["faults"]) == ("triton kernels without graphs", [])
@@ -199,7 +209,7 @@ def test_mock_t4_takes_no_graphs_and_that_is_its_fast_path(mock_t4, monkeypatch,
 
 
 def test_mock_t4_compiles_nothing_for_bf16(mock_t4, monkeypatch, caplog):
-    monkeypatch.setattr(cuda, "_triton_kernels", raises)
+    monkeypatch.setattr(select, "_triton_kernels", raises)
     with mock_t4(dtype="bfloat16") as engine:
         assert "float16 is faster" in engine.info.fallback and "planted" not in caplog.text
 
@@ -214,7 +224,7 @@ def test_mock_t4_compiles_nothing_for_bf16(mock_t4, monkeypatch, caplog):
     ],
 )
 def test_the_last_line_of_a_load_names_the_path(mock_cuda, monkeypatch, caplog, name, planted, said):
-    monkeypatch.setattr(cuda, name, planted)
+    monkeypatch.setattr(select if name == "_triton_kernels" else cuda, name, planted)
     with caplog.at_level(logging.INFO, "engine"):
         mock_cuda().close()
     assert caplog.messages[-1].startswith("Loaded") and said in caplog.messages[-1]
@@ -248,7 +258,7 @@ def test_the_build_and_the_capture_show_progress(mock_cuda, terminal, monkeypatc
 
 
 @pytest.mark.parametrize(("quantize", "kernels"), [(None, "cpu"), ("int8", "triton")])
-def test_mock_cuda_untuned_takes_the_kernels_only_for_8_bits(mock_cuda, quantize, kernels):
+def test_mock_cuda_without_tune_takes_the_kernels_only_for_8_bits(mock_cuda, quantize, kernels):
     with mock_cuda(tune=False, quantize=quantize) as engine:
         assert path_taken(engine, "cuda")["name"] == f"{kernels} kernels without graphs"
         assert engine.info.fallback is None

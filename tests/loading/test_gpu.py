@@ -29,9 +29,8 @@ def assert_all_fast(engine):
 def drift(engine, model):
     prompts = [prompt for seed in range(6) for prompt in forked_prompts(40, [1, 5, 12, 33] * 2, seed)]
     exact = unforked(model, prompts)
-    return np.linalg.norm(engine.next_token_logits(prompts, TOKEN_IDS).numpy() - exact) / np.linalg.norm(
-        exact
-    )
+    logits = engine.next_token_logits(prompts, TOKEN_IDS).numpy()
+    return np.linalg.norm(logits - exact) / np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -52,7 +51,7 @@ def test_half_precision_runs_in_graphs(dtype, tmp_path):
 
 @pytest.mark.parametrize("tune", [True, False])
 @pytest.mark.parametrize("form", [needing("int8"), needing("fp8")])
-def test_8_bit_matmuls_run_in_triton_tuned_or_not(form, tune, tmp_path):
+def test_8_bit_matmuls_run_in_triton_with_or_without_tune(form, tune, tmp_path):
     model = tiny("qwen2", num_hidden_layers=5)  # more than a load checks
     with load(model, tmp_path, quantize=form, tune=tune) as engine:
         assert 1e-3 < drift(engine, model) < {"int8": 0.1, "fp8": 0.3}[form]
@@ -69,7 +68,7 @@ def test_a_failed_capture_is_reported(tmp_path, monkeypatch):
     def no_memory():
         raise torch.OutOfMemoryError("planted")
 
-    monkeypatch.setattr("engine.loading.cuda.Recorder", no_memory)
+    monkeypatch.setattr("engine.loading.cuda.GraphCapture", no_memory)
     with load(tiny("qwen2"), tmp_path) as engine:
         path = path_taken(engine)
     assert path["name"] == "triton kernels without graphs" and "planted" in path["faults"][0]

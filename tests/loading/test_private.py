@@ -11,7 +11,8 @@ from engine import Engine
 from engine.prompt.decision import sandbox
 from engine.prompt.tokenizing import tokenizer
 from engine_kernels import cpu, private
-from engine_kernels.quant import row as rotated
+from engine_kernels.quant.row import with_w8a8
+from engine_kernels.select import select_kernels
 from tests.support.serving import REQUEST, tiny_folder
 from tests.support.vocabularies import INST, save, sentencepiece, unigram
 
@@ -56,13 +57,12 @@ def ask(**options):
         return reply.answers["leak"].noul, engine.info.fallback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["gone", "another signature"])
 @pytest.mark.parametrize(("space", "name", "quantize"), OPERATORS)
 def test_the_engine_answers_without_an_operator(monkeypatch, warnings, space, name, quantize, how):
     with monkeypatch.context() as patch:  # the reference, since int8 weights are rounded to suit the CPU
-        patch.setattr(
-            cpu, "with_int8", lambda kernels, dtype, wide: rotated.with_row_quantized(kernels, dtype)
-        )
+        patch.setattr("engine_kernels.cpu.int8.with_onednn_int8", with_w8a8)
         expected, fallback = ask(quantize=quantize)
     assert (fallback, warnings()) == (None, [])
     spoil(monkeypatch, space, name, how)
@@ -77,9 +77,9 @@ def test_the_engine_answers_without_an_operator(monkeypatch, warnings, space, na
 def test_bf16_runs_without_the_test_for_its_support(monkeypatch, warnings):
     monkeypatch.setattr(cpu, "has_native_bf16", lambda: True)
     spoil(monkeypatch, "mkldnn", "_is_mkldnn_bf16_supported", "gone")
-    kernels, x = cpu.cpu_kernels(torch.bfloat16, prepack=True), torch.eye(8, dtype=torch.bfloat16)
+    (kernels, fallback), x = select_kernels("cpu", torch.bfloat16), torch.eye(8, dtype=torch.bfloat16)
     assert kernels.linear(x, kernels.pack(x, torch.bfloat16)).equal(x)
-    assert "_is_mkldnn_bf16_supported" in cpu.cpu_fallback(torch.bfloat16, prepack=True)
+    assert "_is_mkldnn_bf16_supported" in fallback
     assert len(warnings()) == 1
 
 
@@ -87,7 +87,7 @@ def test_bf16_runs_without_the_test_for_its_support(monkeypatch, warnings):
 def test_an_operator_that_gives_another_result_is_not_used(monkeypatch, space, name, quantize):
     real = getattr(getattr(torch.ops, space), name)
     monkeypatch.setattr(getattr(torch.ops, space), name, lambda *given: real(*given) * 2)
-    assert "a wrong product" in cpu.cpu_fallback(torch.float32, prepack=True, int8=bool(quantize))
+    assert "a wrong product" in select_kernels("cpu", torch.float32, quantize)[1]
 
 
 @pytest.mark.parametrize(("backend", "kind"), [(sentencepiece, models.BPE), (unigram, models.Unigram)])

@@ -1,4 +1,4 @@
-"""Compile every kernel launch of a model's forward pass for a chip that need not be present.
+"""Compile every kernel launch of a model's forward pass for a GPU that need not be present.
 
 Run as a script, because kernels defined under TRITON_INTERPRET cannot be compiled. It prints one JSON
 line for each distinct launch. The pass runs on meta tensors, which hold no data: that it finishes shows
@@ -20,15 +20,16 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from bench.shapes import shape_config
 from engine.checkpoint.loader import Loader
-from engine.checkpoint.quantized import EIGHT_BIT
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
-from engine_kernels.cuda import Chip, triton_kernels, with_row_quantized
-from engine_kernels.cuda.compact import expand
+from engine_kernels.cuda import Gpu
+from engine_kernels.cuda.block_quantized import expand
 from engine_kernels.layout import Capacity, Layout, Run, tabulate
 from engine_kernels.quant.block import BlockQuantized
+from engine_kernels.quant.row import W8A8_DTYPES
 from engine_kernels.reference.experts import stack
-from engine_kernels.reference.matmul import add_linear
+from engine_kernels.reference.layers import add_linear
+from engine_kernels.select import select_kernels
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that a program may ask
 SIZES = (64, 64), (16, 4096), (4096, 4096)  # rows and earlier tokens, which choose the tiles
@@ -49,7 +50,7 @@ class Blank:
 
 class BlankLoader(Loader):
     def _matrix(self, at, rows, columns):
-        if self.quantize is None or self.quantize in EIGHT_BIT:
+        if self.quantize is None or self.quantize in W8A8_DTYPES:
             return super()._matrix(at, rows, columns)
         values, block = (2, 64) if self.quantize == "nf4" else (1, 128)
         with torch.device("meta"):
@@ -62,29 +63,33 @@ class BlankLoader(Loader):
             )
 
 
+def first_expert(matrices, count):
+    """Reading every expert would take minutes."""
+    return stack([next(matrices)], count)
+
+
+def meta_add_linear(residual, x, weight, bias=None):
+    """cuBLAS's mixed-precision addmm has no meta version."""
+    return add_linear(residual, x, expand(weight, x.dtype), bias)
+
+
 @cache
-def blank_decoder(name, chip, dtype):
+def blank_decoder(name, sm, dtype):
     """name: a shape, and after a colon a `quantize`, or "stored" for an FP8 checkpoint."""
     shape, _, form = name.partition(":")
     with tempfile.TemporaryDirectory() as folder:
         shape_config(shape, num_hidden_layers=4, tie_word_embeddings=True).save_pretrained(folder)
         config = read_config(Path(folder))
-    kernels = replace(
-        triton_kernels(Chip(132, chip // 10)),
-        # cuBLAS's mixed-precision addmm has no meta version.
-        add_linear=lambda residual, x, weight, bias=None: add_linear(
-            residual, x, expand(weight, x.dtype), bias
-        ),
-        stack=lambda matrices, count: stack([next(matrices)], count),  # reading them all would take minutes
-    )
-    if form in EIGHT_BIT:
-        kernels = with_row_quantized(kernels, dtype, Chip(132, chip // 10))
+    kernels, _ = select_kernels("cuda", dtype, form, gpu=Gpu(132, sm // 10))
+    kernels = replace(kernels, stack=first_expert)
+    if form not in W8A8_DTYPES:
+        kernels = replace(kernels, add_linear=meta_add_linear)
     weights = BlankLoader(Blank(), config, torch.device("meta"), dtype, kernels, form or None).load()
     return Decoder(config, weights, kernels)
 
 
-def launches(shape, chip, dtype, rows, past):
-    decoder = blank_decoder(shape, chip, dtype)
+def launches(shape, sm, dtype, rows, past):
+    decoder = blank_decoder(shape, sm, dtype)
     capacity = Capacity(rows, 32)
     tables = tabulate([Run(0, 1)], [0], [0], capacity).to("meta")
     memory = decoder.new_pass_state([decoder.new_kv(past)], decoder.new_kv(rows), 2)
@@ -96,7 +101,7 @@ def launches(shape, chip, dtype, rows, past):
     return seen
 
 
-def build(kernel, arguments, named, chip):
+def build(kernel, arguments, named, sm):
     options = {name: value for name, value in named.items() if name not in kernel.arg_names}
     values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
     signature, constants, hints = {}, {}, {}
@@ -109,20 +114,18 @@ def build(kernel, arguments, named, chip):
         address = value.storage_offset() * value.itemsize if torch.is_tensor(value) else value
         if isinstance(address, int) and address % 16 == 0 and not parameter.do_not_specialize:
             hints[(parameter.num,)] = [["tt.divisibility", 16]]
-    return triton.compile(
-        ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", chip, 32), options
-    )
+    return triton.compile(ASTSource(kernel, signature, constants, hints), GPUTarget("cuda", sm, 32), options)
 
 
 if __name__ == "__main__":
-    chip, dtype, *shapes = int(sys.argv[1]), getattr(torch, sys.argv[2]), *sys.argv[3:]
+    sm, dtype, *shapes = int(sys.argv[1]), getattr(torch, sys.argv[2]), *sys.argv[3:]
     builds = {}
     for shape in shapes:
-        for launch in (x for size in SIZES for x in launches(shape, chip, dtype, *size)):
-            binary = build(*launch, chip)
+        for launch in (x for size in SIZES for x in launches(shape, sm, dtype, *size)):
+            binary = build(*launch, sm)
             builds[binary.hash] = binary
     for binary in builds.values():
-        spare = SHARED_KIB[chip] * 1024 - binary.metadata.shared
+        spare = SHARED_KIB[sm] * 1024 - binary.metadata.shared
         info = {"name": binary.name, "bytes": len(binary.asm["cubin"]), "spare_shared": spare}
         info |= {"warps": binary.metadata.num_warps, "tensor_memory": binary.metadata.tmem_size or 0}
         print(json.dumps(info | {"pipelined": "cp.async" in binary.asm["ptx"]}))

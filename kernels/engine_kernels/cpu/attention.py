@@ -13,17 +13,17 @@ from torch import Tensor
 from engine_kernels.layout import Layout, Run
 from engine_kernels.reference.attention import apply_gate
 
-_ROWS = 128
-_ALIGNED = 32  # keys; the softmax is slow on a ragged end
-_SCORES = 1 << 21  # at once, if one head's are no more, so that they stay in the cache
+_ROWS = 128  # per block of queries
+_ALIGNED = 32  # keys are padded to a multiple of this, because the softmax is slow on a ragged end
+_SCORES = 1 << 21  # heads are batched up to this many scores, so that the scores stay in the cache
 
 
-class Block(NamedTuple):
+class _QueryBlock(NamedTuple):
     rows: slice
     spans: list[tuple[bool, slice]]  # the keys that any of the rows sees, and whether they lie in the past
     padding: int
-    keys: int  # with the padding
-    bias: Tensor  # [rows, 1, n], which hides some of the last n keys
+    keys: int  # how many, with the padding
+    bias: Tensor  # [rows, 1, n], the additive mask of the last n keys
 
 
 def attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Layout) -> Tensor:
@@ -31,25 +31,25 @@ def attend(q: Tensor, kv: Tensor, past: Tensor, gate: Tensor | None, layout: Lay
     out = q.new_empty(q.shape)
     # Head-major, with each group of query heads as more rows of one head.
     queries, outs = (x.unflatten(1, (kv_heads, -1)).transpose(0, 1) for x in (q, out))
-    own, earlier, blank = (
+    own, earlier, zeros = (
         x.unflatten(1, (2, kv_heads)).movedim(0, 2) for x in (kv, past, kv.new_zeros(_ALIGNED, *kv.shape[1:]))
     )
     for rows, spans, padding, count, bias in _blocks(tuple(layout.runs), q.dtype):
         step = max(_SCORES // (len(bias) * queries.shape[2] * count), 1)
         for heads in (slice(at, at + step) for at in range(0, kv_heads, step)):
             parts = [(earlier if is_past else own)[:, heads, span] for is_past, span in spans]
-            keys, values = torch.cat([*parts, blank[:, heads, :padding]], dim=2)
-            asked = queries[heads, rows]
-            scores = q.new_empty(*asked.shape[:3], count)
-            flat = scores.flatten(1, 2).baddbmm_(asked.flatten(1, 2), keys.mT, beta=0, alpha=size**-0.5)
+            keys, values = torch.cat([*parts, zeros[:, heads, :padding]], dim=2)
+            query = queries[heads, rows]
+            scores = q.new_empty(*query.shape[:3], count)
+            flat = scores.flatten(1, 2).baddbmm_(query.flatten(1, 2), keys.mT, beta=0, alpha=size**-0.5)
             scores[..., count - bias.shape[2] :].add_(bias)
-            outs[heads, rows] = torch.softmax(flat, -1, out=flat).bmm(values).view(asked.shape)
+            outs[heads, rows] = torch.softmax(flat, -1, out=flat).bmm(values).view(query.shape)
     return apply_gate(out, gate)
 
 
-@lru_cache(maxsize=1)  # every layer of a pass has the same
-def _blocks(runs: tuple[Run, ...], dtype: torch.dtype) -> list[Block]:
-    # The rows in and below each run, which are consecutive.
+@lru_cache(maxsize=1)  # every layer of a pass has the same blocks
+def _blocks(runs: tuple[Run, ...], dtype: torch.dtype) -> list[_QueryBlock]:
+    # The first and the end row of each run's subtree, whose rows are consecutive.
     firsts, ends, row = [], [], 0
     for run in runs:
         firsts.append(row)
@@ -57,22 +57,22 @@ def _blocks(runs: tuple[Run, ...], dtype: torch.dtype) -> list[Block]:
     for index in reversed(range(len(runs))):
         if (parent := runs[index].parent) >= 0:
             ends[parent] = max(ends[parent], ends[index])
-    reach = list(zip(runs, firsts, ends, strict=True))
+    subtrees = list(zip(runs, firsts, ends, strict=True))
 
     # Rows with different pasts do not share a block, where each would pay for the other's keys.
-    edges = {0, row, *(edge for run, *both in reach if run.past for edge in both)}
+    edges = {0, row, *(edge for run, *both in subtrees if run.past for edge in both)}
     return [
-        _block(start, min(start + _ROWS, right), reach, dtype)
+        _block(start, min(start + _ROWS, right), subtrees, dtype)
         for left, right in pairwise(sorted(edges))
         for start in range(left, right, _ROWS)
     ]
 
 
-def _block(start: int, stop: int, reach: list[tuple[Run, int, int]], dtype: torch.dtype) -> Block:
+def _block(start: int, stop: int, subtrees: list[tuple[Run, int, int]], dtype: torch.dtype) -> _QueryBlock:
     rows = torch.arange(start, stop)[:, None]
     spans: list[tuple[bool, slice]] = []
-    visible: list[Tensor] = []  # from the first key that some row does not see
-    for run, first, end in reach:
+    visible: list[Tensor] = []  # the mask, starting at the first key that some row does not see
+    for run, first, end in subtrees:
         if first >= stop or end <= start:
             continue
         span = slice(run.start, run.stop if run.past else min(run.stop, stop))
@@ -86,4 +86,4 @@ def _block(start: int, stop: int, reach: list[tuple[Run, int, int]], dtype: torc
     count = sum(span.stop - span.start for _, span in spans)
     padding = -count % _ALIGNED
     seen = torch.cat([*visible, torch.zeros(len(rows), padding, dtype=torch.bool)], dim=1)
-    return Block(slice(start, stop), spans, padding, count + padding, seen[:, None].to(dtype).log())
+    return _QueryBlock(slice(start, stop), spans, padding, count + padding, seen[:, None].to(dtype).log())

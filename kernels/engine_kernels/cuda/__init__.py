@@ -1,49 +1,27 @@
-"""The operators for CUDA, mostly in Triton. Each takes the arguments of its portable namesake.
+"""The operators for CUDA, mostly in Triton. This module itself imports no Triton.
 
-None waits for the device or sizes anything by the tree, so a CUDA graph can capture them all. Slices of
+No operator synchronises or sizes anything by the tree, so a CUDA graph can capture them all. Slices of
 a projection may have any row stride; each row must be contiguous.
 """
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass
 
-from engine_kernels import Kernels
-from engine_kernels.cuda.attention import attend
-from engine_kernels.cuda.common import Chip
-from engine_kernels.cuda.convolution import convolve
-from engine_kernels.cuda.delta import delta_rule
-from engine_kernels.cuda.experts import add_experts
-from engine_kernels.cuda.matmul import add_linear, linear, swiglu
-from engine_kernels.cuda.norm import gated_norm, normalize
-from engine_kernels.cuda.rope import apply_rope
-from engine_kernels.cuda.rotated import with_row_quantized
-from engine_kernels.reference.experts import add_experts as add_experts_in_turn
-
-__all__ = ["Chip", "triton_kernels", "with_row_quantized"]
+import torch
 
 
-def triton_kernels(chip: Chip) -> Kernels:
-    """The operators for that chip.
+@dataclass(frozen=True)
+class Gpu:
+    """The properties that choose tiles. Hopper's were measured; others' fit in 99 KiB of shared memory."""
 
-    Before Ampere, those that hold a matmul stay with torch. Triton uses no tensor cores there, takes minutes
-    to compile without them, and asks for more than a T4's 64 KiB of shared memory.
-    """
-    kernels = Kernels(
-        name="triton",
-        linear=linear,
-        add_linear=add_linear,
-        swiglu=partial(swiglu, chip=chip),
-        add_experts=partial(add_experts_in_turn, linear=linear),
-        normalize=normalize,
-        gated_norm=gated_norm,
-        apply_rope=apply_rope,
-        convolve=convolve,
-    )
-    if chip.major < 8:
-        return kernels
-    return replace(
-        kernels,
-        add_experts=partial(add_experts, chip=chip),
-        attend=partial(attend, chip=chip),
-        delta_rule=partial(delta_rule, chip=chip),
-    )
+    sms: int  # streaming multiprocessors
+    major: int  # of the compute capability
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        """The properties of a CUDA device."""
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, properties.major)
+
+    @property
+    def hopper(self) -> bool:
+        return self.major == 9

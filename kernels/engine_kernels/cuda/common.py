@@ -1,6 +1,5 @@
 """What several kernels share."""
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import triton
@@ -13,27 +12,15 @@ Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
 
-@dataclass(frozen=True)
-class Chip:
-    """Tiles are tuned on Hopper. Other chips get ones that fit in 99 KiB of shared memory."""
-
-    processors: int
-    major: int  # of the compute capability
-
-    @property
-    def hopper(self) -> bool:
-        return self.major == 9
-
-
 def chunk_programs(layout: Layout) -> int:
-    """Programs to share out the chunks, whose number only the device knows. Usually each gets one."""
+    """The grid size over chunks. Only the device knows their number, so programs loop; most take one."""
     return min(len(layout.chunks), len(layout.tokens) * 3 // (2 * CHUNK) + 2)
 
 
 @triton.jit
-def dot(a: Block, b: Block, total: Block = None) -> Block:
-    """Matmul with fp32 sums. Triton's default would round fp32 operands to 10 bits."""
-    return tl.dot(a, b, total, input_precision="tf32x3" if a.dtype == tl.float32 else None)
+def dot(a: Block, b: Block, acc: Block = None) -> Block:
+    """Matmul with an fp32 accumulator. Triton's default would round fp32 operands to 10 bits."""
+    return tl.dot(a, b, acc, input_precision="tf32x3" if a.dtype == tl.float32 else None)
 
 
 @triton.jit
@@ -42,10 +29,10 @@ def silu(x: Block) -> Block:
 
 
 @triton.jit
-def banded(
+def grouped_tile(
     tile: Scalar, down: Scalar, across: Scalar, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[Scalar, Scalar]:
-    """A tile's corner. Tiles go down a band of 16 and then across, so those in flight share inputs in L2."""
+    """A tile's corner, in grouped order: down 16 tiles and then across, so running tiles share L2 lines."""
     top, place = tile // (16 * across) * 16, tile % (16 * across)
     height = tl.minimum(down - top, 16)
     return (top + place % height) * HEIGHT, place // height * COLUMNS

@@ -1,4 +1,4 @@
-"""The short causal convolution: a window that slides down a chunk, starting from the rows above it."""
+"""The short causal convolution: a window that slides down a chunk, starting from the chunk's history."""
 
 import triton
 import triton.language as tl
@@ -37,7 +37,7 @@ def _convolve(
         start = tl.load(chunks + chunk * 3) + tl.program_id(1) * ROWS
         stop = tl.minimum(start + ROWS, tl.load(chunks + chunk * 3 + 1))
         if start < stop:
-            # Every load is issued before any arithmetic, so that they wait for memory together.
+            # Every load is issued before any arithmetic, so that their latencies overlap.
             taps: tl.tuple = ()
             window: tl.tuple = ()
             for age in tl.static_range(TAIL + 1):

@@ -9,32 +9,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine_kernels.cuda.common import Chip, Pointer, Scalar, dot, silu
-from engine_kernels.cuda.compact import load_tile, tile_arguments
-from engine_kernels.reference.experts import Experts, Stack
+from engine_kernels.cuda import Gpu
+from engine_kernels.cuda.block_quantized import load_tile, tile_arguments
+from engine_kernels.cuda.common import Pointer, Scalar, dot, silu
+from engine_kernels.operators import Experts, Stack
 
 
-def add_experts(residual: Tensor, x: Tensor, scores: Tensor, experts: Experts, *, chip: Chip) -> Tensor:
+def add_experts(gpu: Gpu, residual: Tensor, x: Tensor, scores: Tensor, experts: Experts) -> Tensor:
     (rows, count), top = scores.shape, experts.top
     lanes = triton.next_power_of_2(count)
     counts = scores.new_zeros(lanes, dtype=torch.int32)
     members, weights = counts.new_empty(count, rows), scores.new_empty(rows, top)
     _route[(rows,)](
-        scores,
-        counts,
-        members,
-        weights,
-        rows,
-        scores.stride(0),
-        count,
-        lanes,
-        top,
-        experts.renormalize,
-        num_warps=1,
-    )
+        scores, counts, members, weights, rows, scores.stride(0),
+        E=count, LANES=lanes, TOP=top, RENORMALIZE=experts.renormalize, num_warps=1,
+    )  # fmt: skip
 
     # A tile of twice the mean count holds most experts whole, so their weights are read once.
-    tallest = 128 if chip.hopper and x.itemsize == 2 else 64 if x.itemsize == 2 else 32
+    tallest = 128 if gpu.hopper and x.itemsize == 2 else 64 if x.itemsize == 2 else 32
     height = min(max(triton.next_power_of_2(2 * rows * top // count), 16), tallest)
     tiles = rows * top // height + min(count, rows * top)
 
@@ -50,9 +42,9 @@ def add_experts(residual: Tensor, x: Tensor, scores: Tensor, experts: Experts, *
         )  # fmt: skip
         return out
 
-    mixed = multiply(multiply(x, experts.gate_up, gated=True), experts.down, gated=False)
+    outputs = multiply(multiply(x, experts.gate_up, gated=True), experts.down, gated=False)
     # Summed in a fixed order: atomic adds would make the last bits differ from run to run.
-    return residual.add_(mixed.view(rows, top, -1).sum(1, dtype=torch.float32))
+    return residual.add_(outputs.view(rows, top, -1).sum(1, dtype=torch.float32))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -62,17 +54,17 @@ def _route(
 ) -> None:  # fmt: skip
     row, experts = tl.program_id(0), tl.arange(0, LANES)
     logits = tl.load(scores + row * stride + experts, experts < E, -float("inf"))
-    # A graph's spare rows may hold anything, NaN too, and must still choose TOP different experts.
+    # A CUDA graph's padding rows may hold anything, NaN too, and must still choose TOP different experts.
     left = tl.where(experts < E, tl.where(tl.abs(logits) < 1e30, logits, 0.0), -float("inf"))
     rank = tl.full([LANES], -1, tl.int32)
     for place in tl.static_range(TOP):
         best = experts == tl.argmax(left, 0)
         rank, left = tl.where(best, place, rank), tl.where(best, -float("inf"), left)
     chosen, pairs = rank >= 0, row * TOP + rank
-    mass = tl.exp(logits - tl.max(logits, 0))
-    tl.store(weights + pairs, mass / tl.sum(tl.where(chosen, mass, 0.0) if RENORMALIZE else mass, 0), chosen)
-    seats = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
-    tl.store(members + experts * rows + seats, pairs, chosen)
+    p = tl.exp(logits - tl.max(logits, 0))
+    tl.store(weights + pairs, p / tl.sum(tl.where(chosen, p, 0.0) if RENORMALIZE else p, 0), chosen)
+    slots = tl.atomic_add(counts + experts, 1, chosen, sem="relaxed")
+    tl.store(members + experts * rows + slots, pairs, chosen)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -83,27 +75,27 @@ def _grouped(
     GATED: tl.constexpr, N: tl.constexpr, TOP: tl.constexpr, LANES: tl.constexpr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """GATED: from rows of x to the pairs' SwiGLU. Otherwise from the pairs' rows to their weighted output."""
+    """If GATED, each pair's SwiGLU from its row of x. If not, its down projection times its weight."""
     tile, across = tl.program_id(0) // tl.cdiv(N, COLUMNS), tl.program_id(0) % tl.cdiv(N, COLUMNS)
     tiles = tl.cdiv(tl.load(counts + tl.arange(0, LANES)), HEIGHT)
     earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(earlier.to(tl.int32), 0)
     if expert == LANES:
         return
-    seats = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    taken = seats < tl.load(counts + expert)
-    pairs = tl.load(members + expert * rows + seats, taken, 0).to(tl.int64)
+    slots = (tile - tl.sum(tl.where(earlier, tiles, 0), 0)) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    valid = slots < tl.load(counts + expert)
+    pairs = tl.load(members + expert * rows + slots, valid, 0).to(tl.int64)
     inputs = x + (pairs // TOP if GATED else pairs) * K + tl.arange(0, DEPTH)[None, :]
     columns = across * COLUMNS + tl.arange(0, COLUMNS)
     first = expert.to(tl.int64) * (2 * N if GATED else N) + tl.minimum(columns, N - 1)[:, None]
 
-    total, up = tl.zeros([HEIGHT, COLUMNS], tl.float32), tl.zeros([HEIGHT, COLUMNS], tl.float32)
+    acc, up = tl.zeros([HEIGHT, COLUMNS], tl.float32), tl.zeros([HEIGHT, COLUMNS], tl.float32)
     for k in range(0, K, DEPTH):
         a = tl.load(inputs + k)
-        total = dot(a, load_tile(weight, scales, table, first, k, FORM, K, BLOCK, DEPTH).to(a.dtype).T, total)
+        acc = dot(a, load_tile(weight, scales, table, first, k, FORM, K, BLOCK, DEPTH).to(a.dtype).T, acc)
         if GATED:
             up = dot(
                 a, load_tile(weight, scales, table, first + N, k, FORM, K, BLOCK, DEPTH).to(a.dtype).T, up
             )
-    total = silu(total) * up if GATED else total * tl.load(weights + pairs)
-    tl.store(out + pairs * N + columns[None, :], total, taken & (columns < N)[None, :])
+    acc = silu(acc) * up if GATED else acc * tl.load(weights + pairs)
+    tl.store(out + pairs * N + columns[None, :], acc, valid & (columns < N)[None, :])

@@ -1,4 +1,4 @@
-"""Linear layers, fused with the step after them. Plain ones are left to cuBLAS."""
+"""Linear layers, fused with their epilogues. Plain ones are left to cuBLAS."""
 
 import torch
 import torch.nn.functional as F
@@ -7,12 +7,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from engine_kernels.cuda.common import Chip, Pointer, Scalar, banded, silu
-from engine_kernels.cuda.compact import expand
+from engine_kernels.cuda import Gpu
+from engine_kernels.cuda.block_quantized import expand
+from engine_kernels.cuda.common import Pointer, Scalar, grouped_tile, silu
 from engine_kernels.quant.block import Matrix
 
 _TILE, _DEPTH = 128, 64
-_MIN_WAVES = 3.5  # with fewer tiles per processor, cuBLAS's choice of tiles gains more than the fusion
+_MIN_WAVES = 3.5  # with fewer tiles per SM, cuBLAS's choice of tiles gains more than the fusion
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -28,20 +29,20 @@ def add_linear(residual: Tensor, x: Tensor, weight: Matrix, bias: Tensor | None 
     return torch.addmm(residual, x, weight.T, out_dtype=residual.dtype, out=residual)
 
 
-def swiglu(x: Tensor, weight: Matrix, *, chip: Chip) -> Tensor:
+def swiglu(gpu: Gpu, x: Tensor, weight: Matrix) -> Tensor:
     weight = expand(weight, x.dtype)
     (rows, depth), width = x.shape, len(weight) // 2
     out = x.new_empty(rows, width)
     tiles = triton.cdiv(rows, _TILE) * triton.cdiv(width, _TILE)
-    if chip.hopper and x.itemsize == 2 and tiles >= _MIN_WAVES * chip.processors:
-        _swiglu[(chip.processors,)](
+    if gpu.hopper and x.itemsize == 2 and tiles >= _MIN_WAVES * gpu.sms:
+        _swiglu[(gpu.sms,)](
             TensorDescriptor.from_tensor(x, [_TILE, _DEPTH]),
             TensorDescriptor.from_tensor(weight.view(2, width, depth), [2, _TILE, _DEPTH]),
             TensorDescriptor.from_tensor(out, [_TILE, _TILE]),
             rows, WIDTH=width, K=depth, TILE=_TILE, DEPTH=_DEPTH, num_warps=8, num_stages=4,
         )  # fmt: skip
     else:
-        _activate[triton.cdiv(width, 1024), rows](F.linear(x, weight), out, width, BLOCK=1024)
+        _silu_and_mul[triton.cdiv(width, 1024), rows](F.linear(x, weight), out, width, BLOCK=1024)
     return out
 
 
@@ -52,16 +53,16 @@ def _swiglu(
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, TILE), tl.cdiv(WIDTH, TILE)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        row, column = banded(tile, down, across, TILE, TILE)
-        total = tl.zeros([TILE, 2 * TILE], tl.float32)
+        row, column = grouped_tile(tile, down, across, TILE, TILE)
+        acc = tl.zeros([TILE, 2 * TILE], tl.float32)
         for k in range(0, K, DEPTH):
-            total = tl.dot(x.load([row, k]), weight.load([0, column, k]).reshape(2 * TILE, DEPTH).T, total)
-        gate, up = total.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
+            acc = tl.dot(x.load([row, k]), weight.load([0, column, k]).reshape(2 * TILE, DEPTH).T, acc)
+        gate, up = acc.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
         out.store([row, column], (silu(gate) * up).to(out.dtype))
 
 
 @triton.jit
-def _activate(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _silu_and_mul(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(1).to(tl.int64)
     columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH

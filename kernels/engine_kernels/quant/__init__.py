@@ -1,1 +1,1 @@
-"""Quantised weights."""
+"""Quantised matrices: `block` for weights alone, and `row` for weights and activations (W8A8)."""

@@ -1,4 +1,4 @@
-"""Weights kept in 4 or 8 bits, and expanded for each use."""
+"""Block-quantised weights: kept in 4 or 8 bits, and dequantised for each use."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -47,6 +47,7 @@ Matrix = Part | list[Part]
 
 
 def parts_of(weight: Matrix) -> list[Part]:
+    """The matrix as a list of one or more parts."""
     return weight if isinstance(weight, list) else [weight]
 
 
@@ -56,7 +57,7 @@ def form_of(part: Part) -> tuple[str, int] | None:
 
 
 def join(parts: list[Part]) -> Matrix:
-    """One matrix of the parts' rows."""
+    """Concatenate the parts' rows, merging neighbours that are in the same form."""
     joined = [_concatenate(list(alike)) for _, alike in groupby(parts, form_of)]
     return joined if len(joined) > 1 else joined[0]
 
@@ -71,16 +72,16 @@ def _concatenate(parts: list) -> Part:
     )
 
 
-def decode(part: BlockQuantized, out: Tensor) -> None:
-    """Write the values to the contiguous out [out, in]."""
+def dequantize(part: BlockQuantized, out: Tensor) -> None:
+    """Write the part's values to `out`, which is contiguous and of the same shape."""
     values = part.table.index_select(0, part.codes.flatten().int())  # MPS has no float8 type
     out.copy_(values.view(*part.scales.shape, -1).mul_(part.scales[..., None]).view(out.shape))
 
 
 def expand(
-    weight: Matrix, dtype: torch.dtype, decode: Callable[[BlockQuantized, Tensor], None] = decode
+    weight: Matrix, dtype: torch.dtype, dequantize: Callable[[BlockQuantized, Tensor], None] = dequantize
 ) -> Tensor:
-    """The matrix as a plain tensor."""
+    """The matrix as a plain tensor, with each quantised part dequantised."""
     if isinstance(weight, Tensor):
         return weight.to(dtype)
     parts = parts_of(weight)
@@ -88,7 +89,7 @@ def expand(
     out = torch.empty(sum(map(len, parts)), parts[0].shape[1], dtype=dtype, device=device)
     for part, rows in zip(parts, out.split([len(part) for part in parts]), strict=True):
         if isinstance(part, BlockQuantized):
-            decode(part, rows)
+            dequantize(part, rows)
         else:
             rows.copy_(part)
     return out

@@ -1,8 +1,8 @@
-"""Matmuls in int8 or fp8, with a scale for each row of both operands.
+"""W8A8: matmuls in int8 or fp8, with a scale for each row of the weights and of the activations.
 
-In int8 a few huge activations would leave no bits for the rest, so both operands are first turned, in blocks
+In int8 a few huge activations would leave no bits for the rest, so both operands are first rotated, in blocks
 of columns, by the same Hadamard matrix. That spreads the outliers and leaves the product unchanged. In fp8
-each value has its own exponent, and spreading an outlier would only spread its error, so nothing is turned.
+each value has its own exponent, and spreading an outlier would only spread its error, so nothing is rotated.
 """
 
 from collections.abc import Callable
@@ -15,124 +15,125 @@ import torch
 from torch import Tensor
 
 from engine_kernels import Kernels
-from engine_kernels.reference import matmul, norm
+from engine_kernels.reference.layers import rms_norm, silu_and_mul
 
-LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448}  # of each kind of code
-TINY = 1e-30  # the scale of a row of zeros
-_PACKED_ROWS = 256  # at once, to bound the fp32 copies
+W8A8_DTYPES: dict[str | None, torch.dtype] = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+MAX_CODE = {torch.int8: 127, torch.float8_e4m3fn: 448}
+MIN_SCALE = 1e-30  # the scale of a row of zeros
+_PACK_ROWS = 256  # rows quantised at once, to bound the fp32 copies
 
 
 @dataclass(frozen=True)
 class RowQuantized:
+    """Weights or activations in 8 bits: each value is a code times its row's scale."""
+
     codes: Tensor  # [rows, width], in int8 or fp8
     scales: Tensor  # fp32 [rows]
 
     @property
     def form(self) -> str:
-        """Unlike those of checkpoints stored in 8 bits, whose matmuls give other results."""
+        """The name that reports show. It is not a block-quantised form's, since the results differ."""
         return "rowwise fp8" if self.codes.is_floating_point() else "rotated int8"
 
 
 @cache
-def rotation(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The Hadamard matrix for rows of this width, in ones and minus ones, which every dtype holds exactly."""
+def hadamard_matrix(width: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The rotation for rows of this width. Its entries are 1 and -1, which every dtype holds exactly."""
     matrix, step = torch.ones(1, 1), torch.tensor([[1.0, 1.0], [1.0, -1.0]])
     while len(matrix) < gcd(width, 128):
         matrix = torch.kron(step, matrix)
     return matrix.to(device, dtype)
 
 
-def turn(x: Tensor, hadamard: Tensor) -> Tensor:
+def rotate(x: Tensor, hadamard: Tensor) -> Tensor:
     return (x.to(hadamard.dtype).reshape(-1, len(hadamard)) @ hadamard).view(x.shape).float()
 
 
-def encode(values: Tensor, code: torch.dtype) -> Tensor:
-    """The nearest codes. It overwrites the values."""
+def _round(values: Tensor, code: torch.dtype) -> Tensor:
+    """The nearest codes. This overwrites the values."""
     return (values if code.is_floating_point else values.round_()).to(code)
 
 
-def quantize(x: Tensor, hadamard: Tensor, code: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The codes and scales of x [T, width]."""
-    turned = x.to(torch.float32, copy=True) if code.is_floating_point else turn(x, hadamard)
-    scales = (turned.amax(1).maximum(-turned.amin(1)) * (1 / LARGEST[code])).clamp(min=TINY)
-    return encode(turned.mul_(scales.reciprocal()[:, None]), code), scales
-
-
-def normalize(
-    residual: Tensor, weight: Tensor, eps: float, hadamard: Tensor, code: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    return quantize(norm.rms_norm(residual, weight, eps), hadamard, code)
+def quantize(x: Tensor, norm: Tensor | None, eps: float, hadamard: Tensor, code: torch.dtype) -> RowQuantized:
+    """Quantise activations [T, width], after an RMS norm if its weight `norm` is given."""
+    x = x if norm is None else rms_norm(x, norm, eps)
+    x = x.to(torch.float32, copy=True) if code.is_floating_point else rotate(x, hadamard)
+    scales = (x.amax(1).maximum(-x.amin(1)) * (1 / MAX_CODE[code])).clamp(min=MIN_SCALE)
+    return RowQuantized(_round(x.mul_(scales.reciprocal()[:, None]), code), scales)
 
 
 def pack(weight: Tensor, code: torch.dtype, *, paired: bool = False) -> RowQuantized:
-    """paired: keep the sum of each even column and the next within int8 too."""
-    hadamard = rotation(weight.shape[1], weight.device, torch.float32)
+    """Quantise a weight. paired: also keep the sum of each even column and the next within int8."""
+    hadamard = hadamard_matrix(weight.shape[1], weight.device, torch.float32)
     packed = RowQuantized(weight.new_empty(weight.shape, dtype=code), hadamard.new_empty(len(weight)))
-    for rows in (slice(at, at + _PACKED_ROWS) for at in range(0, len(weight), _PACKED_ROWS)):
-        turned = weight[rows].float()
+    for rows in (slice(at, at + _PACK_ROWS) for at in range(0, len(weight), _PACK_ROWS)):
+        values = weight[rows].float()
         if not code.is_floating_point:
-            turned = turn(turned, hadamard) / len(hadamard)  # undoes the growth of both operands
-        largest = turned.abs().amax(1)
+            values = rotate(values, hadamard) / len(hadamard)  # H H' is len(H) times the identity
+        absmax = values.abs().amax(1)
         if paired:
-            largest = largest.maximum(turned.unflatten(1, (-1, 2)).sum(2).abs().amax(1))
-        packed.scales[rows] = largest.div(LARGEST[code]).clamp(min=TINY)
-        packed.codes[rows] = encode(turned / packed.scales[rows, None], code)
+            absmax = absmax.maximum(values.unflatten(1, (-1, 2)).sum(2).abs().amax(1))
+        packed.scales[rows] = absmax.div(MAX_CODE[code]).clamp(min=MIN_SCALE)
+        packed.codes[rows] = _round(values / packed.scales[rows, None], code)
     return packed
 
 
 def multiply(x: RowQuantized, weight: RowQuantized, out: Tensor | torch.dtype) -> Tensor:
-    """The product, added to `out` if that is a tensor, or else in that dtype."""
-    return deliver((x.codes.float() @ weight.codes.float().T).mul_(weight.scales), x.scales, out)
+    """The product, added to `out` if that is a tensor, or else returned in that dtype."""
+    return scale_rows((x.codes.float() @ weight.codes.float().T).mul_(weight.scales), x.scales, out)
 
 
-def deliver(product: Tensor, scales: Tensor, out: Tensor | torch.dtype) -> Tensor:
+def scale_rows(product: Tensor, scales: Tensor, out: Tensor | torch.dtype) -> Tensor:
+    """The epilogue of `multiply`, which applies the activations' scales."""
     if isinstance(out, Tensor):
         return out.addcmul_(product, scales[:, None])
     return product.mul_(scales[:, None]).to(out)
 
 
-def gated(x: RowQuantized, weight: RowQuantized, dtype: torch.dtype) -> Tensor:
-    """A matmul and SwiGLU."""
-    return matmul.activate(multiply(x, weight, dtype))
-
-
-def with_row_quantized(
+def with_w8a8(
     kernels: Kernels,
     dtype: torch.dtype,
     *,
-    turn_in: torch.dtype = torch.float32,
+    rotation_dtype: torch.dtype = torch.float32,
+    product_dtype: torch.dtype | None = None,
     pack: Callable[[Tensor, torch.dtype], RowQuantized] = pack,
-    quantize: Callable[..., tuple[Tensor, Tensor]] = quantize,
-    normalize: Callable[..., tuple[Tensor, Tensor]] = normalize,
-    multiply: Callable[..., Tensor] = multiply,
-    gated: Callable[[RowQuantized, RowQuantized, torch.dtype], Tensor] = gated,
+    quantize: Callable[[Tensor, Tensor | None, float, Tensor, torch.dtype], RowQuantized] = quantize,
+    multiply: Callable[[RowQuantized, RowQuantized, Tensor | torch.dtype], Tensor] = multiply,
+    fused_swiglu: Callable[[RowQuantized, RowQuantized, torch.dtype], Tensor] | None = None,
 ) -> Kernels:
-    """The kernels, but `pack` and `normalize` give `RowQuantized` when their dtype is a kind of code."""
+    """The same table with W8A8 linear layers. The keywords replace steps with a device's fast versions.
 
-    def hadamard(x: Tensor) -> Tensor:
-        return rotation(x.shape[1], x.device, turn_in)
+    Asked for an 8-bit dtype, `pack` and `normalize` now return a `RowQuantized` in place of a tensor. The
+    decoder only hands it on to a linear layer, so it is typed as `Any`.
+    """
+    product = product_dtype or dtype
 
-    def pack_matrix(weight: Tensor, to: torch.dtype) -> Any:
-        return (pack if to in LARGEST else kernels.pack)(weight, to)
+    def quantize_rows(x: Tensor, norm: Tensor | None, eps: float, code: torch.dtype) -> RowQuantized:
+        return quantize(x, norm, eps, hadamard_matrix(x.shape[1], x.device, rotation_dtype), code)
 
-    def norm_rows(residual: Tensor, weight: Tensor, eps: float, to: torch.dtype) -> RowQuantized | Tensor:
-        if to not in LARGEST:
-            return kernels.normalize(residual, weight, eps, to)
-        return RowQuantized(*normalize(residual, weight, eps, hadamard(residual), to))
+    def pack_weight(weight: Tensor, dtype: torch.dtype) -> Any:
+        return pack(weight, dtype) if dtype in MAX_CODE else kernels.pack(weight, dtype)
 
-    def linear(x: RowQuantized, weight: RowQuantized, bias: Tensor | None = None) -> Tensor:
-        out = multiply(x, weight, dtype)
+    def normalize(residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Any:
+        return (quantize_rows if dtype in MAX_CODE else kernels.normalize)(residual, weight, eps, dtype)
+
+    def linear(x: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
+        out = multiply(x, weight, product).to(dtype)
         return out if bias is None else out.add_(bias)
 
     def add_linear(residual: Tensor, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         if not isinstance(weight, RowQuantized):
             return kernels.add_linear(residual, x, weight, bias)
-        rows = RowQuantized(*quantize(x, hadamard(x), weight.codes.dtype))
+        rows = quantize_rows(x, None, 0.0, weight.codes.dtype)
         return multiply(rows, weight, residual if bias is None else residual.add_(bias))
 
-    def swiglu(x: RowQuantized | Tensor, weight: Any) -> Tensor:
-        return kernels.swiglu(x, weight) if isinstance(x, Tensor) else gated(x, weight, dtype)
+    def swiglu(x: Tensor | RowQuantized, weight: Any) -> Tensor:
+        if isinstance(x, Tensor):
+            return kernels.swiglu(x, weight)
+        if fused_swiglu:
+            return fused_swiglu(x, weight, product)
+        return silu_and_mul(multiply(x, weight, product))
 
     return replace(
-        kernels, pack=pack_matrix, normalize=norm_rows, linear=linear, add_linear=add_linear, swiglu=swiglu
+        kernels, pack=pack_weight, normalize=normalize, linear=linear, add_linear=add_linear, swiglu=swiglu
     )

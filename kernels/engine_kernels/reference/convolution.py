@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine_kernels.layout import TAIL, Layout
-from engine_kernels.reference.norm import squared_length
+from engine_kernels.reference.layers import squared_length
 
 L2_EPS = 1e-6
-_ROWS = 512  # in fp32 at once
+_ROWS = 512  # rows held in fp32 at once
 
 
 def filter_rows(rows: Tensor, history: Tensor, weight: Tensor, at: slice | Tensor) -> Tensor:
-    """The convolution `at` some rows, in fp32."""
+    """The convolution's output for the rows that `at` selects, in fp32."""
     y = rows[at] * weight[0]
     for age in range(TAIL):
         y.addcmul_(rows[history[at, age]], weight[age + 1])
@@ -28,13 +28,8 @@ def convolve(
     unit_heads: int,
     layout: Layout,
     *,
-    filter_rows: Callable[..., Tensor] = filter_rows,
+    filter_rows: Callable[[Tensor, Tensor, Tensor, slice], Tensor] = filter_rows,
 ) -> Tensor:
-    """SiLU of the convolution of x [T, H, D], with the first `unit_heads` heads scaled to unit length.
-
-    weight: fp32 [TAIL + 1, H, D], by age, so that weight[0] multiplies the token itself
-    tails: [slots, TAIL, H, D], newest row first; read and written as the layout says
-    """
     rows = torch.cat([x, tails.flatten(0, 1).flip(0)])  # negative history indices land in the tails
     for run in layout.runs:
         if run.target > 0:

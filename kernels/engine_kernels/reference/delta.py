@@ -17,29 +17,22 @@ from torch import Tensor
 from engine_kernels.layout import Layout
 
 _CHUNK = 32
-_LEAST_LOG = -30  # of a decay; anything less would breed denormal numbers, which some chips handle slowly
+_MIN_LOG_DECAY = -30  # smaller decays lead to denormal numbers, which some CPUs handle slowly
 
 
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, gates: Tensor, decay: Tensor, states: Tensor, layout: Layout, *,
-    dtype: torch.dtype = torch.float32, together: int = 64,
+    dtype: torch.dtype = torch.float32, batch: int = 64,
 ) -> Tensor:  # fmt: skip
-    """The rule's output [T, H, V].
-
-    q, k: [T, Hk, K], of unit length; v: [T, H, V]. A key head serves consecutive value heads.
-    gates: [T, 2, H], the projections b and a
-    decay: fp32 [2, H], rate and bias: the log decay is -rate * softplus(a + bias), and beta is sigmoid(b)
-    states: fp32 [slots, H, V, K]; read and written as the layout says
-    dtype: of the matmuls' operands. together: how many chunks are prepared at once.
-    """
+    """dtype: of the matmuls' operands. batch: how many chunks are prepared at once."""
     runs = [run for run in layout.runs if not run.past]
     spans = [(at, run.stop) for run in runs for at in range(run.start, run.stop, _CHUNK)]
     b, a = gates.float().unbind(1)
     steps = torch.stack([b.sigmoid(), -decay[0] * F.softplus(a + decay[1])], dim=2)
     chunks = (
         chunk
-        for some in torch.tensor(spans, device=q.device).split(together)
-        for chunk in _prepare(q, k, v, steps, some, dtype)
+        for batch_spans in torch.tensor(spans, device=q.device).split(batch)
+        for chunk in _prepare(q, k, v, steps, batch_spans, dtype)
     )
 
     out = v.new_zeros(v.shape)
@@ -53,8 +46,8 @@ def delta_rule(
             before = state.to(dtype).mT
             # Not in place: on macOS 14, a matmul into a view writes to a temporary instead.
             u = solve.bmm(values.baddbmm(k_g, before, alpha=-1))
-            mixed = q_g.bmm(before).baddbmm_(scores, u, beta=scale, alpha=scale)
-            out[start : start + n] = mixed[:, :n].transpose(0, 1)
+            o = q_g.bmm(before).baddbmm_(scores, u, beta=scale, alpha=scale)
+            out[start : start + n] = o[:, :n].transpose(0, 1)
             if run.target or start + n < run.stop:
                 state = u.mT.bmm(k_d).float().addcmul_(state, g)
         if run.target < 0:
@@ -67,10 +60,10 @@ def delta_rule(
 def _prepare(
     q: Tensor, k: Tensor, v: Tensor, steps: Tensor, spans: Tensor, dtype: torch.dtype
 ) -> Iterator[tuple[Tensor, ...]]:
-    """For each chunk, all that does not depend on the state. steps: [T, H, 2], beta and the log decay."""
+    """Each chunk's terms that do not depend on the state. steps: [T, H, 2], beta and the log decay."""
     starts, stops = spans.T[..., None]
     rows = starts + torch.arange(_CHUNK, device=q.device)
-    real, rows = rows < stops, rows.minimum(stops - 1)  # a short chunk repeats its last row, to no effect
+    valid, rows = rows < stops, rows.minimum(stops - 1)  # a short chunk is padded with its last row
 
     def chunked(x: Tensor) -> Tensor:
         """[chunks, H, _CHUNK, D], with a copy of a key head for each value head."""
@@ -78,12 +71,12 @@ def _prepare(
         return heads.expand(-1, -1, v.shape[1] // x.shape[1], -1, -1).flatten(1, 2).contiguous()
 
     qs, ks, vs = (chunked(x).to(dtype) for x in (q, k, v))
-    beta, log_decay = (chunked(steps) * real[:, None, :, None]).unbind(-1)
+    beta, log_decay = (chunked(steps) * valid[:, None, :, None]).unbind(-1)
     log_g = log_decay.cumsum(-1)
-    d = (log_g[..., :, None] - log_g[..., None, :]).clamp_(_LEAST_LOG, 0).exp_().tril_()
+    d = (log_g[..., :, None] - log_g[..., None, :]).clamp_(_MIN_LOG_DECAY, 0).exp_().tril_()
     a = (ks @ ks.mT).float().mul_(d).mul_(beta[..., None])
     solve = _invert_unit_lower(a).mul_(beta[..., None, :]).to(dtype)
-    g, d = log_g.clamp(min=_LEAST_LOG).exp_()[..., None], d.to(dtype)
+    g, d = log_g.clamp(min=_MIN_LOG_DECAY).exp_()[..., None], d.to(dtype)
     scores, k_d = (qs @ ks.mT).mul_(d), ks * d[:, :, -1, :, None]
     return zip(qs.mul_(g.to(dtype)), ks.mul_(g.to(dtype)), vs, solve, scores, k_d, g[:, :, -1:], strict=True)
 
@@ -91,7 +84,7 @@ def _prepare(
 def _invert_unit_lower(a: Tensor) -> Tensor:
     """(I + A)^-1 for the part A of `a` below the diagonal, by doubling the inverted diagonal blocks.
 
-    Only matmuls, which every device runs well, and no powers of A, which lose precision.
+    This needs only matmuls, which every device runs well, and no powers of A, which lose precision.
     """
     index = torch.arange(a.shape[-1], device=a.device)
     # The highest bit in which a row and an earlier column differ is the size of the blocks they join.

@@ -1,28 +1,28 @@
-"""Expanding 4- and 8-bit weights, a tile at a time."""
+"""Dequantising block-quantised weights, a tile at a time."""
 
-from functools import partial
 from math import gcd
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from engine_kernels.cuda.common import Block, Pointer, Scalar
-from engine_kernels.quant import block as compact
-from engine_kernels.quant.block import BlockQuantized, Part
+from engine_kernels.quant import block
+from engine_kernels.quant.block import BlockQuantized, Matrix, Part
 
 _ROWS = 64
 
 
 def tile_arguments(part: Part) -> dict[str, Any]:
-    """What a kernel passes on to `load_tile`. A tile's DEPTH columns share one scale."""
+    """The arguments that a kernel passes on to `load_tile`. A tile's DEPTH columns share one scale."""
     if isinstance(part, Tensor):
-        form, block, pointers = "plain", part.shape[-1], {"weight": part, "scales": None, "table": None}
+        form, size, pointers = "plain", part.shape[-1], {"weight": part, "scales": None, "table": None}
     else:
-        form, block = "nibbles" if part.table.shape[1] == 2 else part.form, part.block
+        form, size = "nibbles" if part.table.shape[1] == 2 else part.form, part.block
         pointers = {"weight": part.codes, "scales": part.scales, "table": part.table}
-    return dict(pointers, FORM=form, K=part.shape[-1], BLOCK=block, DEPTH=gcd(block, 64))
+    return dict(pointers, FORM=form, K=part.shape[-1], BLOCK=size, DEPTH=gcd(size, 64))
 
 
 @triton.jit
@@ -30,16 +30,15 @@ def load_tile(
     weight: Pointer, scales: Pointer, table: Pointer, rows: Block, k: Scalar,
     FORM: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> Block:  # fmt: skip
-    """Columns k to k + DEPTH of the int64 rows [N, 1]."""
+    """Dequantise columns k to k + DEPTH of the given rows, which are int64 [N, 1]."""
     if FORM == "nibbles":
         codes = tl.load(weight + rows * (K // 2) + k // 2 + tl.arange(0, DEPTH // 2)[None, :]).to(tl.int32)
-        # The second values of the first 16 bytes are the whole code, in one cache line.
+        # The table's first 16 entries hold all 16 values in their second column, within one cache line.
         values = tl.interleave(tl.load(table + 2 * (codes >> 4) + 1), tl.load(table + 2 * (codes & 15) + 1))
     else:
         values = tl.load(weight + rows * K + k + tl.arange(0, DEPTH)[None, :])
-    if (
-        FORM == "fp8"
-    ):  # its bits are those of a float16 with a smaller exponent bias; this needs no fp8 hardware
+    if FORM == "fp8":
+        # Shift the bits into a float16 and correct the exponent's bias, which needs no fp8 hardware.
         bits = values.to(tl.uint16)
         values = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256
     elif FORM == "int8":
@@ -51,14 +50,15 @@ def load_tile(
 
 def _launch(part: BlockQuantized, out: Tensor) -> None:
     tile = tile_arguments(part)
-    _decode[tile["K"] // tile["DEPTH"], triton.cdiv(len(part), _ROWS)](out, len(part), ROWS=_ROWS, **tile)
+    _dequantize[tile["K"] // tile["DEPTH"], triton.cdiv(len(part), _ROWS)](out, len(part), ROWS=_ROWS, **tile)
 
 
-expand = partial(compact.expand, decode=_launch)
+def expand(weight: Matrix, dtype: torch.dtype) -> Tensor:
+    return block.expand(weight, dtype, _launch)
 
 
 @triton.jit
-def _decode(
+def _dequantize(
     out: Pointer, count: Scalar, weight: Pointer, scales: Pointer, table: Pointer, ROWS: tl.constexpr,
     FORM: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip

@@ -1,4 +1,4 @@
-"""8-bit matmuls: exact for their codes, and close to the unquantised model in spite of outliers."""
+"""W8A8 matmuls: exact for their codes, and close to the unquantised model in spite of outliers."""
 
 import copy
 
@@ -10,10 +10,10 @@ from engine.checkpoint import memory as fit
 from engine.checkpoint.tensors import stored_tensors
 from engine.loading import settings
 from engine_kernels import Kernels
-from engine_kernels.cpu import cpu_kernels
 from engine_kernels.cpu import int8 as cpu_int8
-from engine_kernels.quant import row as rotated
+from engine_kernels.quant import row
 from engine_kernels.quant.row import RowQuantized
+from engine_kernels.select import select_kernels
 from tests.support.checkpoints import PROJECTIONS, fp8, quantized, save, wide
 from tests.support.models import TOKEN_IDS, forked_prompts, tiny, unforked
 
@@ -21,8 +21,8 @@ from tests.support.models import TOKEN_IDS, forked_prompts, tiny, unforked
 PROMPTS = [prompt for seed in range(6) for prompt in forked_prompts(40, [1, 5, 12, 33] * 2, seed)]
 EVERY_EXPERT = {"num_experts_per_tok": 6}  # a changed choice would hide any other error
 PATHS = {
-    "portable": rotated.with_row_quantized(Kernels(), torch.float32),
-    "cpu": cpu_kernels(torch.float32, prepack=True, int8=True),
+    "portable": row.with_w8a8(Kernels(), torch.float32),
+    "cpu": select_kernels("cpu", torch.float32, "int8")[0],
 }
 
 
@@ -53,12 +53,9 @@ def test_the_cpu_never_saturates(rows):
     weight = torch.randn(200, 256)
     packed = cpu_int8._pack(weight, torch.int8)
     x = RowQuantized(torch.randint(2, (rows, 256)).mul(254).sub(127).to(torch.int8), torch.rand(rows))
-    codes = (
-        rotated.turn(weight, rotated.rotation(256, weight.device, weight.dtype))
-        / 128
-        / packed.scales[:, None]
-    )
-    expected = rotated.multiply(x, RowQuantized(codes.round().to(torch.int8), packed.scales), torch.float32)
+    codes = row.rotate(weight, row.hadamard_matrix(256, weight.device, weight.dtype)) / 128
+    codes /= packed.scales[:, None]
+    expected = row.multiply(x, RowQuantized(codes.round().to(torch.int8), packed.scales), torch.float32)
     torch.testing.assert_close(cpu_int8._multiply(x, packed, torch.float32), expected)
 
 
@@ -107,11 +104,12 @@ def any_device(monkeypatch):
 def test_fp8_keeps_an_outliers_error_from_the_rest():
     x, weight = torch.randn(20, 256), torch.randn(300, 256)
     x[:, 5], weight[:, 5] = 1000, 0
-    kernels = rotated.with_row_quantized(Kernels(), torch.float32)
+    kernels = row.with_w8a8(Kernels(), torch.float32)
     product = kernels.add_linear(torch.zeros(20, 300), x, kernels.pack(weight, torch.float8_e4m3fn))
     assert (product - x @ weight.T).norm() < 0.05 * product.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3-moe", "hybrid-moe"])
 @pytest.mark.parametrize(("quantize", "most"), [("int8", 0.1), ("fp8", 0.3)])
 def test_experts_stay_as_they_are(family, quantize, most, tmp_path, any_device):
@@ -123,6 +121,7 @@ def test_experts_stay_as_they_are(family, quantize, most, tmp_path, any_device):
         assert engine.info.weight_bytes == pytest.approx(estimate, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "count"), [("hybrid", 3), ("hybrid-moe", 2)])  # experts are left alone
 def test_fp8_matmuls_and_fp8_checkpoints_have_different_precisions(family, count, tmp_path, any_device):
     tensors, plain = quantized(wide(family, **EVERY_EXPERT if "moe" in family else {}), fp8, PROJECTIONS)

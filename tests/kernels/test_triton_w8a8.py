@@ -8,6 +8,16 @@ import torch
 
 from tests.support.devices import needing
 from tests.support.models import decoder_for, tiny
+from tests.support.triton_kernels import (
+    DEVICE,
+    GPU,
+    ON_GPU,
+    PLAIN,
+    TOLERANCE,
+    each_dtype,
+    randn,
+    triton_kernels,
+)
 
 pytest.importorskip("triton")
 
@@ -17,13 +27,13 @@ from triton.runtime import interpreter
 from engine.errors import ModelError
 from engine.loading.selfcheck import check_kernels
 from engine.model.decoder import Decoder
-from engine_kernels.cuda import Chip, rotated_matmul, with_row_quantized
-from engine_kernels.quant import row as rotated
-from engine_kernels.quant.row import RowQuantized
-from tests.kernels.test_triton import CHIP, DEVICE, ON_GPU, PLAIN, TOLERANCE, TRITON, each_dtype, place, randn  # noqa: F401
+from engine_kernels.cuda import Gpu, row_quantized
+from engine_kernels.quant import row
+from engine_kernels.quant.row import W8A8_DTYPES, RowQuantized
 
-CODES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
-each_form = pytest.mark.parametrize("form", [needing(form) for form in CODES])
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("place")]
+
+each_form = pytest.mark.parametrize("form", [needing(form) for form in W8A8_DTYPES])
 HOPPER_SUMS = 1e-2  # of fp8 products, which the tensor cores truncate
 
 
@@ -40,7 +50,7 @@ def exact_fp8(monkeypatch):
 
 
 def tolerance_of(form, dtype):
-    return max(TOLERANCE[dtype], HOPPER_SUMS * (ON_GPU and form == "fp8"))
+    return max(TOLERANCE[dtype], HOPPER_SUMS) if ON_GPU and form == "fp8" else TOLERANCE[dtype]
 
 
 def assert_same_codes(ours, theirs, tolerance):
@@ -53,39 +63,33 @@ def assert_same_codes(ours, theirs, tolerance):
 @each_dtype
 @pytest.mark.parametrize(("rows", "hidden", "width"), [(5, 48, 80), (20, 256, 384)])
 def test_rows_get_the_references_codes(rows, hidden, width, dtype, form):
-    tuned, plain = (
-        with_row_quantized(TRITON, dtype, CHIP),
-        rotated.with_row_quantized(PLAIN, dtype),
-    )
-    residual, norm, gate_up = (
-        randn(rows, hidden),
-        randn(hidden),
-        plain.pack(randn(2 * width, hidden) / 9, CODES[form]),
-    )
+    fast, plain = triton_kernels(GPU, dtype, form), row.with_w8a8(PLAIN, dtype)
+    residual, norm = randn(rows, hidden), randn(hidden)
+    gate_up = plain.pack(randn(2 * width, hidden) / 9, W8A8_DTYPES[form])
     residual[1] = 0
-    x = plain.normalize(residual, norm, 1e-6, CODES[form])
-    assert_same_codes(tuned.normalize(residual, norm, 1e-6, CODES[form]), x, TOLERANCE[dtype])
-    ours, theirs = tuned.swiglu(x, gate_up).float(), plain.swiglu(x, gate_up).float()
+    x = plain.normalize(residual, norm, 1e-6, W8A8_DTYPES[form])
+    assert_same_codes(fast.normalize(residual, norm, 1e-6, W8A8_DTYPES[form]), x, TOLERANCE[dtype])
+    ours, theirs = fast.swiglu(x, gate_up).float(), plain.swiglu(x, gate_up).float()
     assert (ours - theirs).norm() <= tolerance_of(form, dtype) * theirs.norm()
 
 
 @each_form
-@pytest.mark.parametrize("hopper", {False, CHIP.hopper})
+@pytest.mark.parametrize("hopper", {False, GPU.hopper})
 @pytest.mark.parametrize(
-    ("rows", "width", "depth", "processors"),
+    ("rows", "width", "depth", "sms"),
     [(1, 20, 48, 4), (70, 200, 272, 8), (130, 200, 144, 4), (250, 520, 128, 1), (1100, 72, 16, 132)],
 )
-def test_every_tile_multiplies_its_codes(rows, width, depth, processors, hopper, form):
-    chip = Chip(processors, 9 if hopper else 8)
+def test_every_tile_multiplies_its_codes(rows, width, depth, sms, hopper, form):
+    gpu = Gpu(sms, 9 if hopper else 8)
     x, weight = (
-        rotated.pack(randn(count, depth) * randn(count, 1), CODES[form]) for count in (rows, 2 * width)
+        row.pack(randn(count, depth) * randn(count, 1), W8A8_DTYPES[form]) for count in (rows, 2 * width)
     )
-    product, residual = rotated.multiply(x, weight, torch.float32), randn(rows, 2 * width) / 99
+    product, residual = row.multiply(x, weight, torch.float32), randn(rows, 2 * width) / 99
     pairs = [
-        (rotated_matmul.multiply(x, weight, torch.float32, chip=chip), product),
-        (rotated_matmul.multiply(x, weight, residual.clone(), chip=chip), residual + product),
+        (row_quantized.multiply(gpu, x, weight, torch.float32), product),
+        (row_quantized.multiply(gpu, x, weight, residual.clone()), residual + product),
         (
-            rotated_matmul.swiglu(x, weight, torch.float32, chip=chip),
+            row_quantized.swiglu(gpu, x, weight, torch.float32),
             torch.nn.functional.silu(product[:, :width]) * product[:, width:],
         ),
     ]
@@ -97,17 +101,17 @@ def test_every_tile_multiplies_its_codes(rows, width, depth, processors, hopper,
 @each_form
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_value_that_is_not_finite_spoils_its_row_alone(form):
-    x, weight = randn(3, 128), rotated.pack(randn(16, 128), CODES[form])
+    x, weight = randn(3, 128), row.pack(randn(16, 128), W8A8_DTYPES[form])
     x[1, 7], x[2, 9] = torch.nan, torch.inf
-    out = with_row_quantized(TRITON, torch.float32, CHIP).add_linear(randn(3, 16), x, weight)
+    out = triton_kernels(quantize=form).add_linear(randn(3, 16), x, weight)
     assert out[0].isfinite().all() and not out[1:].isfinite().any()
 
 
 @each_form
 def test_the_self_check_passes_good_kernels_and_names_a_bad_one(form, tmp_path):
-    reference = rotated.with_row_quantized(PLAIN, torch.float32)
+    reference = row.with_w8a8(PLAIN, torch.float32)
     plain = decoder_for(tiny("qwen3-moe"), tmp_path, reference, device=DEVICE, quantize=form)
-    tuned = with_row_quantized(PLAIN, torch.float32, CHIP)
+    fast = triton_kernels(quantize=form)
 
     def check(**operators):
         check_kernels(Decoder(plain.config, plain.weights, replace(reference, **operators)), 130, reference)
@@ -123,7 +127,7 @@ def test_the_self_check_passes_good_kernels_and_names_a_bad_one(form, tmp_path):
         codes = x.codes.view(torch.int8)
         return replace(x, codes=(codes - (codes > 0).to(torch.int8)).view(x.codes.dtype))
 
-    check(linear=tuned.linear, normalize=altered(a_step_nearer_zero))
+    check(linear=fast.linear, normalize=altered(a_step_nearer_zero))
     for fault in (
         lambda x: replace(x, scales=x.scales * 1.1),
         lambda x: replace(x, codes=x.codes.view(torch.int8).flip(1).view(x.codes.dtype)),
