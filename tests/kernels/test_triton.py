@@ -194,12 +194,23 @@ def test_delta_rule(keys, dtype, layout):
     assert_matches("delta_rule", dtype, q, k, v, gates, decay, states, layout)
 
 
-@pytest.mark.parametrize(("family", "budget"), [("qwen2", 1024), ("hybrid", 100), ("hybrid-moe", 1024)])
-def test_whole_model_matches_transformers(family, budget, tmp_path):
-    scheduler = scheduler_for(decoder_for(tiny(family), tmp_path, TRITON, device=DEVICE), budget)
-    # Few rows for the experts, since routing takes a program per row.
-    prompts = forked_prompts(9, [1, 3]) if "moe" in family else tangled_prompts(1, count=5)
-    assert error(scheduler, tiny(family), prompts) < 1e-3
+# Two layers halve the time. The test of buckets below takes four through several passes.
+ONE_OF_EACH = {"num_hidden_layers": 2, "layer_types": ("linear_attention", "full_attention")}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "budget", "prompts"),
+    [
+        ("qwen2", {}, 1024, tangled_prompts(1, count=5)),
+        ("hybrid", ONE_OF_EACH, 100, tangled_prompts(1, count=5)),
+        ("hybrid-moe", {}, 1024, forked_prompts(9, [1, 3])),  # routing takes a program per row
+    ],
+    ids=["qwen2", "hybrid", "hybrid-moe"],
+)
+def test_whole_model_matches_transformers(family, changes, budget, prompts, tmp_path):
+    model = tiny(family, **changes)
+    scheduler = scheduler_for(decoder_for(model, tmp_path, TRITON, device=DEVICE), budget)
+    assert error(scheduler, model, prompts) < 1e-3
 
 
 def test_the_mix_of_triton_and_torch_for_a_t4_matches_transformers_in_fp16(tmp_path):

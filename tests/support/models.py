@@ -69,6 +69,8 @@ FAMILIES = {
 @cache
 def tiny(family, **more):
     shape, changes = FAMILIES[family]
+    # The cache needs tuples, and transformers needs lists.
+    more = {name: list(value) if isinstance(value, tuple) else value for name, value in more.items()}
     return random_model(shape_config(shape, **TINY | changes | more), "cpu", torch.float32)
 
 
