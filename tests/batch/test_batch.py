@@ -438,6 +438,7 @@ def test_a_row_is_blamed_only_if_it_fails_twice(tmp_path):
     assert summary(out) == [(1, 0.001), (2, "out_of_memory"), (3, "max_tokens_exceeded"), (4, 0.004)]
 
 
+@pytest.mark.hub
 def test_an_engine_answers_each_row_as_it_would_alone(tmp_path, monkeypatch):
     engine, rng = tiny_engine(), random.Random(1)
     states = [rng.choice([f"Tap {n} drips"] * 6 + [None, TOO_LONG, f"overflow {n}"]) for n in range(60)]
@@ -460,6 +461,7 @@ def test_an_engine_answers_each_row_as_it_would_alone(tmp_path, monkeypatch):
     assert all(kind in expected for kind in errors.values())
 
 
+@pytest.mark.hub
 def test_bad_rows_do_not_empty_the_engine():
     engine, drawn = tiny_engine(), []
     states = ["Drip", TOO_LONG, None] * 5
@@ -471,7 +473,7 @@ def test_bad_rows_do_not_empty_the_engine():
 
 
 @pytest.mark.parametrize("bad", [False, True])
-@pytest.mark.parametrize("opened", [Echo, tiny_engine])
+@pytest.mark.parametrize("opened", [Echo, pytest.param(tiny_engine, marks=pytest.mark.hub)])
 def test_endless_rows_are_read_only_a_little_ahead(opened, bad):
     decider, numbers = opened(), count()
     request = RequestError("bad") if bad else parse_request({"state": "Drip", "questions": QUESTIONS})
@@ -483,6 +485,7 @@ def test_endless_rows_are_read_only_a_little_ahead(opened, bad):
 
 
 @pytest.mark.slow
+@pytest.mark.hub
 def test_a_closed_engine_stops_the_run_and_its_server_finishes_it(tmp_path, monkeypatch):
     rows = [
         {"id": n, "state": TOO_LONG if n == 18 else f"Tap {n}", "questions": QUESTIONS} for n in range(20)

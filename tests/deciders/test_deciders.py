@@ -18,11 +18,10 @@ from engine.deciders.decider import open_decider
 from engine.deciders.keys import key_for
 from engine.deciders.spec import local_model, resolve_spec
 from engine.server.access import Access
-from tests.support.remote import QUESTIONS, STATE, numbers
+from tests.support.remote import KINDS, QUESTIONS, STATE, numbers
 from tests.support.serving import PATIENCE, serving, tiny_engine, url, wait_until
 
 NULL = open_decider("null")
-KINDS = ["", "chat:m@", "logprobs:m@"]
 
 
 @pytest.fixture
@@ -82,8 +81,9 @@ def test_a_bad_spec_is_refused_without_quoting_it(text):
     assert "secret" not in str(refused.value)
 
 
-@pytest.mark.parametrize("spec", [f"{kind}http://127.0.0.1:1" for kind in KINDS])
-def test_an_option_that_would_change_the_answers_is_never_dropped(connect, spec):
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_option_that_would_change_the_answers_is_never_dropped(connect, kind):
+    spec = f"{kind}http://127.0.0.1:1"
     assert connect(spec, tune=False, cache_bytes=0, device="cpu", dtype="auto", adapter=None).name
     for option in ({"calibration": "c"}, {"adapter": "a"}, {"dtype": "float32"}, {"misspelt": 0}):
         with pytest.raises(SettingError, match=next(iter(option))):
@@ -154,6 +154,7 @@ def test_a_key_reaches_no_other_server_redirect_proxy_or_message(server, connect
     assert "secret" not in str(other.seen[0].headers)
 
 
+@pytest.mark.hub
 def test_our_server_answers_as_its_engine_from_any_thread_or_loop(connect, monkeypatch):
     expected = tiny_engine().system_one(STATE, QUESTIONS)
     with serving(tiny_engine(), Access(keys=("secret",))) as client:

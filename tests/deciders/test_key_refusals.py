@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from engine import SettingError
 from engine.cli import app
 from engine.server.access import Access
-from tests.support.remote import QUESTIONS, STATE
+from tests.support.remote import KINDS, QUESTIONS, STATE
 from tests.support.serving import serving, tiny_engine, url
 
 CASE = json.dumps({"state": STATE, "questions": QUESTIONS, "gold": {"leak": True}})
@@ -28,6 +28,7 @@ def failure(command, piped=None):
     return f"{result.exception} {result.output}"
 
 
+@pytest.mark.hub
 def test_a_right_key_that_is_kept_for_another_origin_is_not_called_wrong(monkeypatch):
     monkeypatch.setenv("FORKSCORE_API_KEY", "secret")
     with serving(tiny_engine(), Access(keys=("secret",))) as client:
@@ -37,7 +38,7 @@ def test_a_right_key_that_is_kept_for_another_origin_is_not_called_wrong(monkeyp
             assert "wrong" not in said and "secret" not in said
 
 
-@pytest.mark.parametrize("kind", ["", "chat:m@", "logprobs:m@"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_refusal_says_which_key_was_sent_or_why_none_was(server, connect, monkeypatch, kind):
     strict = server(lambda _: (401, {"error": "the API key is wrong"}, {}))
 

@@ -12,6 +12,8 @@ from engine.schema import parse_request
 from tests.support.remote import QUESTIONS, STATE, numbers
 from tests.support.serving import tiny_engine
 
+pytestmark = pytest.mark.hub
+
 
 def completions(shape, favoured=(), heeds_bias=True, reports_bias=False, cut=0, shift=0):
     """The tiny model behind /v1/completions. Its labels are far from the top, unless they are `favoured`."""

@@ -36,6 +36,10 @@ def test_a_whole_request_reaches_the_innermost_decider(tmp_path):
     replies = decider.answer(REQUEST), asyncio.run(decider.aanswer(REQUEST))
     assert seen == [REQUEST] * 4
     assert all(reply.answers == decider.system_one(STATE, QUESTIONS).answers for reply in replies)
+
+
+@pytest.mark.hub
+def test_an_engine_needs_no_adapter():
     assert adapted(tiny_engine()) is tiny_engine()
 
 

@@ -83,6 +83,7 @@ def assert_is_the_engines(reply):
     assert reply.model == direct.model
 
 
+@pytest.mark.hub
 def test_the_sdk_calls_an_engine_and_leaves_it_open():
     transport = DeciderTransport(tiny_engine())
 
@@ -122,6 +123,7 @@ def test_the_transport_refuses_as_the_server_does():
             assert ours.headers.get("retry-after") == theirs.headers.get("retry-after")
 
 
+@pytest.mark.hub
 def test_the_decision_model_gives_the_engines_answers():
     model, request = DecisionModel(tiny_engine()), {"state": STATE, "questions": in_classes_of(decisions)}
     for reply in (model.invoke(request), asyncio.run(model.ainvoke(request))):
@@ -185,6 +187,7 @@ def framework(request):
     return module, run
 
 
+@pytest.mark.hub
 def test_auto_mode_runs_only_the_calls_that_the_decider_finds_safe(framework):
     _, run = framework
     wiped = []
@@ -207,6 +210,7 @@ def test_auto_mode_runs_only_the_calls_that_the_decider_finds_safe(framework):
     assert ("cache" in wiped) == (judged.status == "success") == ("blocked" not in judged.content)
 
 
+@pytest.mark.hub
 def test_the_router_uses_the_model_that_the_decider_picks(framework):
     module, run = framework
 

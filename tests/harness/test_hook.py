@@ -183,6 +183,7 @@ def test_the_whole_input_reaches_the_server(hook, stub):
     assert [request["state"] for request in stub.requests] == [STATE | {"input": arguments}]
 
 
+@pytest.mark.hub
 def test_a_real_server_answers_or_refuses_and_gets_only_its_own_key(hook, stub, monkeypatch):
     with serving(tiny_engine(), Access(keys=("secret",))) as server:
         options = ("--url", url(server) + "/", "--receipts", "receipts")
@@ -538,6 +539,7 @@ def test_a_calibrated_threshold_needs_that_calibration_and_that_wording(hook, st
     asks(hook(policy=policy), "no threshold for questions.risky")
 
 
+@pytest.mark.hub
 def test_a_real_server_applies_the_policys_calibration(hook):
     calibration(tiny_engine().setup, 1.0).save("calibration.json")
     with load_tiny(calibration="calibration.json") as engine, serving(engine) as server:

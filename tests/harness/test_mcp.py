@@ -84,12 +84,14 @@ def over_stdio(log, *arguments, mode):
 
 
 @pytest.mark.slow
+@pytest.mark.hub
 def test_a_local_model_answers_over_stdio(tmp_path):
     options = ["--model", str(tiny_folder()), "--device", "cpu", "--dtype", "float32"]
     assert "torch" in over_stdio(tmp_path / "log", *options, mode="legacy")
 
 
 @pytest.mark.slow
+@pytest.mark.hub
 def test_a_running_server_answers_over_stdio_with_no_torch(tmp_path):
     with serving(tiny_engine()) as server:
         imported = over_stdio(tmp_path / "log", "--url", url(server), mode="auto")
@@ -188,6 +190,7 @@ def test_objects_sent_as_strings_of_json_are_read_and_checked_alike():
         assert result.is_error and fault in result.content[0].text
 
 
+@pytest.mark.hub
 def test_a_bad_request_is_a_tool_error_that_names_the_fault():
     async def conversation(client):
         with pytest.raises(MCPError, match="the only tool"):

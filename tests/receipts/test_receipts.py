@@ -104,6 +104,7 @@ def test_a_file_that_holds_something_else_is_left_alone(path, tmp_path):
             Receipts(other)
 
 
+@pytest.mark.slow
 def test_a_line_cut_at_any_byte_costs_no_other_receipt_or_label(path):
     receipts = Receipts(path)
     first = write(receipts)
@@ -118,6 +119,7 @@ def test_a_line_cut_at_any_byte_costs_no_other_receipt_or_label(path):
         assert is_receipts(path)
 
 
+@pytest.mark.slow
 def test_joining_a_log_cut_at_any_byte_to_the_next_loses_no_whole_record(path):
     first = write(Receipts(path), context={"note": "é}", "inner": [{"forkscore_receipt": 1}, 2]})
     earlier = path.read_bytes()

@@ -20,6 +20,8 @@ QUESTIONS = {
     "trade": {"type": "choice", "criteria": {"pipes": "Taps", "roof": None}},
     "harm": {"type": "score", "instructions": "How wet?", "criteria": ["dry", {"feels": "damp"}, "flooded"]},
 }
+# The prefix of each kind of server's spec. A logprobs server needs a tokenizer.
+KINDS = ["", "chat:m@", pytest.param("logprobs:m@", marks=pytest.mark.hub)]
 
 
 @pytest.fixture(autouse=True)
