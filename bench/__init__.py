@@ -1,1 +1,1 @@
-"""Benchmarks of the engine beside its peers. Run `python -m bench --help`."""
+"""Benchmarks. Each module here is a suite, and `python -m bench --help` lists them."""

@@ -1,4 +1,4 @@
-"""Accuracy on held-out cases: zero-shot, after calibration, and with the prompt of transformers' pipeline.
+"""Accuracy on held-out cases: zero-shot, calibrated, and with transformers' prompt.
 
 A finished part stays in the work folder and a stopped one resumes, so run it again to go on. Processes
 that are given different files or parts can share the folder. The table shows whatever is finished.
@@ -13,7 +13,9 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
+from bench.harness.options import suite_parser
 from engine import Engine
+from engine.datafiles.output import write_output
 from engine.digest import digest
 from engine.evaluation.cases import Case, Scored, read_cases, rows_of
 from engine.evaluation.fitting import calibrated, fit
@@ -30,39 +32,43 @@ COLUMNS = ["answers", *(name for run in RUNS for name in [run, *list(METRICS)[1:
 DECIMALS = [0, *[3] * len(RUNS) * len(METRICS), 1]
 
 
-class Result(BaseModel):
+class PartResult(BaseModel):
+    """What a finished part stores."""
+
     rows: list[Scored]
     setup: Setup | None
     tokens: float  # per question, beyond the state
 
 
 @dataclass(frozen=True)
-class Part:
+class CaseSubset:
+    """The cases of one set that one part asks, and the file that keeps the result."""
+
     cases: list[Case]
     path: Path
 
-    def read(self) -> Result | None:
-        return Result.model_validate_json(self.path.read_bytes()) if self.path.exists() else None
+    def read(self) -> PartResult | None:
+        return PartResult.model_validate_json(self.path.read_bytes()) if self.path.exists() else None
 
     def run(self, engine: Engine) -> None:
         print(f"{self.path.name}: {len(self.cases)} cases", flush=True)
         answers = run_cases(engine, self.cases)
         rows, prompts = rows_of(answers), map(engine.prompter.encode, requests_of(self.cases))
         tokens = sum(TokenTree(prompt.suffixes).tokens for prompt in prompts) / len(rows)
-        draft = self.path.with_suffix(".draft")
-        draft.write_text(Result(rows=rows, setup=answers[0].setup, tokens=tokens).model_dump_json(), "utf-8")
-        draft.replace(self.path)
+        result = PartResult(rows=rows, setup=answers[0].setup, tokens=tokens)
+        write_output(self.path, result.model_dump_json(), replaces=lambda _: True)
 
 
 def load(args: argparse.Namespace, part: str) -> Engine:
-    """An empty decision.json gives the very tokens of transformers' pipeline, on the quicker tree pass."""
+    """The engine for a part. An empty decision.json gives the same tokens as transformers' pipeline."""
     template = None
     if part == "pipeline":
         (template := args.work / "decision.json").write_text("{}", "utf-8")
     return Engine.load(args.model, dtype=args.dtype, template=template)
 
 
-def split(file: Path, args: argparse.Namespace) -> dict[str, Part]:
+def split(file: Path, args: argparse.Namespace) -> dict[str, CaseSubset]:
+    """A set's parts. Each file name has a digest of the cases and of all that affects the answers."""
     cases = read_cases(file)
     random.Random(0).shuffle(cases)
     held_out = cases[args.fit :][: args.held_out]
@@ -72,11 +78,11 @@ def split(file: Path, args: argparse.Namespace) -> dict[str, Part]:
     for name, own in zip(PARTS, [held_out, held_out, cases[: args.fit]], strict=True):
         asked = [[case.request and case.request.model_dump(mode="json"), case.gold] for case in own]
         key = digest([args.model, args.dtype, name != "pipeline" and DEFAULT_CHOICES.model_dump(), asked])
-        parts[name] = Part(own, args.work / f"{file.stem}.{name}.{key[-12:]}.json")
+        parts[name] = CaseSubset(own, args.work / f"{file.stem}.{name}.{key[-12:]}.json")
     return parts
 
 
-def measure(parts: Mapping[str, Part]) -> list[float | None]:
+def measure(parts: Mapping[str, CaseSubset]) -> list[float | None]:
     """A row of COLUMNS."""
     ours, theirs, fitting = (parts[name].read() for name in PARTS)
     after = None
@@ -100,11 +106,9 @@ def print_table(rows: Mapping[str, list[float | None]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder")
+    parser = suite_parser("bench.accuracy", __doc__, "model", "--dtype")
     parser.add_argument("files", type=Path, nargs="+", help="labelled cases, one set a file")
     parser.add_argument("--work", type=Path, required=True, help="the folder for finished parts")
-    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--fit", type=int, default=150, help="cases of each shuffled set to calibrate on")
     parser.add_argument("--held-out", type=int, help="the most of the other cases to score")
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS, help="with none, only print")
@@ -113,14 +117,11 @@ def main() -> None:
     sets = {file.stem: split(file, args) for file in args.files}
 
     for name in args.parts:
-        engine: Engine | None = None
-        for part in (parts[name] for parts in sets.values()):
-            if part.path.exists():
-                continue
-            engine = engine or load(args, name)
-            part.run(engine)
-        if engine:
-            engine.close()
+        if unfinished := [parts[name] for parts in sets.values() if not parts[name].path.exists()]:
+            with load(args, name) as engine:
+                for part in unfinished:
+                    if not part.path.exists():  # another process may have finished it meanwhile
+                        part.run(engine)
     print_table({name: measure(parts) for name, parts in sets.items()})
 
 

@@ -1,63 +1,39 @@
-"""`batch` against `system_one_many` on the same requests, and its memory over many rows.
-
-python -m bench.batch rate --model MODEL
-python -m bench.batch memory
-"""
+"""`batch`'s token rate against `system_one_many`, and its memory over many rows."""
 
 import argparse
 import json
 import random
-import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil
-
+from bench.harness.options import suite_parser
+from bench.harness.processes import FORKSCORE, sampled_peak
+from bench.harness.text import words
+from bench.harness.timing import interleaved, medians
 from engine.batch.items import Input
 from engine.batch.run import one_decider, run_batch
 from engine.options import DEFAULT_MODEL
 
+TEAMS = dict.fromkeys(["billing", "repairs", "sales"])
+MOODS = ["calm", "cross", "furious"]
 QUESTIONS = {
     "urgent": {"type": "noul", "instructions": "Does this need an answer today?"},
-    "team": {
-        "type": "choice",
-        "instructions": "Who?",
-        "criteria": dict.fromkeys(["billing", "repairs", "sales"]),
-    },
-    "anger": {
-        "type": "score",
-        "instructions": "How upset is the writer?",
-        "criteria": ["calm", "cross", "furious"],
-    },
+    "team": {"type": "choice", "instructions": "Who?", "criteria": TEAMS},
+    "anger": {"type": "score", "instructions": "How upset is the writer?", "criteria": MOODS},
 }
-WORDS = [
-    "the",
-    "order",
-    "late",
-    "refund",
-    "water",
-    "broken",
-    "please",
-    "invoice",
-    "again",
-    "today",
-    "not",
-    "my",
-]
 BAD_EVERY = 10
 
 
-def requests(count: int, words: int) -> Iterator[dict[str, Any]]:
+def requests(count: int, length: int) -> Iterator[dict[str, Any]]:
     rng = random.Random(0)
     for number in range(count):
-        yield {"id": number, "state": " ".join(rng.choices(WORDS, k=words)), "questions": QUESTIONS}
+        yield {"id": number, "state": words(rng, length), "questions": QUESTIONS}
 
 
 def write(path: Path, rows: Iterator[dict[str, Any]]) -> Path:
@@ -67,19 +43,31 @@ def write(path: Path, rows: Iterator[dict[str, Any]]) -> Path:
 
 
 def spoiled(rows: Iterator[dict[str, Any]], context: int) -> Iterator[dict[str, Any]]:
-    """Adds bad rows: by turns with no state, and with one that is too long."""
+    """The rows with bad ones among them, which alternately have no state and one that is too long."""
     for number, row in enumerate(rows):
         yield row
         if number % BAD_EVERY == 0:
             yield row | {"state": "a " * context if number // BAD_EVERY % 2 else None}
 
 
-def rate(given: argparse.Namespace, folder: Path) -> None:
+def rate(args: argparse.Namespace, folder: Path) -> None:
     from engine import Engine
 
-    rows = partial(requests, given.rows or 2000, given.words)
+    rows = partial(requests, args.rows or 2000, args.words)
+
+    def tokens_per_second(source: Path | None) -> float:
+        (out := folder / "out.jsonl").unlink(missing_ok=True)
+        started = time.perf_counter()
+        if source is None:
+            answered = sum(1 for _ in engine.system_one_many(listed))
+        else:
+            tally = run_batch(Input(source), out, one_decider(lambda: nullcontext(engine), 1))
+            answered = tally.rows - tally.errors
+        assert answered == len(listed)
+        return tokens / (time.perf_counter() - started)
+
     # With no cache, no round gains from the one before.
-    with Engine.load(given.model, device=given.device, tune=given.tune, cache_bytes=0) as engine:
+    with Engine.load(args.model, device=args.device, tune=args.tune, cache_bytes=0) as engine:
         listed = list(rows())
         tokens = sum(reply.usage.input_tokens for reply in engine.system_one_many(listed))  # also warms up
         sources = {
@@ -87,54 +75,36 @@ def rate(given: argparse.Namespace, folder: Path) -> None:
             "batch": write(folder / "clean.jsonl", rows()),
             "batch, with bad rows": write(folder / "spoiled.jsonl", spoiled(rows(), engine.context)),
         }
-        rates: dict[str, list[float]] = {name: [] for name in sources}
-        for _ in range(given.rounds):
-            for name, source in sources.items():
-                (out := folder / "out.jsonl").unlink(missing_ok=True)
-                started = time.perf_counter()
-                if source is None:
-                    answered = sum(1 for _ in engine.system_one_many(listed))
-                else:
-                    tally = run_batch(Input(source), out, one_decider(lambda: nullcontext(engine), 1))
-                    answered = tally.rows - tally.errors
-                rates[name].append(tokens / (time.perf_counter() - started))
-                assert answered == len(listed)
+        rates = medians(interleaved(sources, [()] * args.rounds, tokens_per_second))
         print(f"{engine.name}, {engine.device}, {engine.dtype}: {len(listed):,} rows, {tokens:,} tokens")
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    for name, median in medians.items():
-        print(f"{name:22}{median:10,.0f} tokens/s{median / medians['system_one_many']:8.1%}")
+    for name, median in rates.items():
+        print(f"{name:22}{median:10,.0f} tokens/s{median / rates['system_one_many']:8.1%}")
 
 
-def memory(given: argparse.Namespace, folder: Path) -> None:
+def memory(args: argparse.Namespace, folder: Path) -> None:
     """The whole command's peak resident memory, sampled."""
-    most = given.rows or 200_000
+    most = args.rows or 200_000
     for count in (most // 100, most // 10, most):
-        source = write(folder / "in.jsonl", requests(count, given.words))
-        command = [sys.executable, "-m", "engine", "batch", source, "--out", folder / f"{count}.jsonl"]
-        options = ["--model", given.model, "--device", given.device, "--tune" if given.tune else "--no-tune"]
-        process, peak = subprocess.Popen([*map(str, command), *options]), 0
-        while process.poll() is None:
-            with suppress(psutil.NoSuchProcess):
-                peak = max(peak, psutil.Process(process.pid).memory_info().rss)
-            time.sleep(0.05)
+        source = write(folder / "in.jsonl", requests(count, args.words))
+        command = [*FORKSCORE, "batch", source, "--out", folder / f"{count}.jsonl"]
+        options = ["--model", args.model, "--device", args.device, "--tune" if args.tune else "--no-tune"]
+        process = subprocess.Popen([*map(str, command), *options])
+        peak = sampled_peak(process.pid, lambda: process.poll() is not None, interval=0.05)  # noqa: B023
         assert process.returncode == 0
         print(f"{count:10,} rows{peak / 2**20:8.0f} MiB")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = suite_parser("bench.batch", __doc__, "--device", "--rounds", "--tune")
     parser.add_argument("measure", choices=["rate", "memory"])
     parser.add_argument("--model", help=f"default: {DEFAULT_MODEL} for rate, null for memory")
-    parser.add_argument("--device", default="auto")
     parser.add_argument("--rows", type=int, help="default: 2,000 for rate, 200,000 for memory")
     parser.add_argument("--words", type=int, default=100, help="in each state")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True)
-    given = parser.parse_args()
-    measure, model = (rate, DEFAULT_MODEL) if given.measure == "rate" else (memory, "null")
-    given.model = given.model or model
+    args = parser.parse_args()
+    measure, model = (rate, DEFAULT_MODEL) if args.measure == "rate" else (memory, "null")
+    args.model = args.model or model
     with TemporaryDirectory() as folder:
-        measure(given, Path(folder))
+        measure(args, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""Draw the wide benchmark's results as an SVG: a bar for each row, and a panel for each file."""
+"""Draw the results of bench.wide as an SVG, with a panel for each file."""
 
-import argparse
 import math
 from html import escape
 from pathlib import Path
 
-from bench.wide.results import Results, Row, duration
+from bench.harness.options import suite_parser
+from bench.wide.results import Matchup, Results, duration
 
 WIDTH, ROW, HEAD, GAP = 860, 20, 66, 22
 NAMES, LEFT, RIGHT, OURS, THEIRS, PEER = 16, 200, 500, 630, 720, 730  # the x of each column
@@ -23,8 +23,8 @@ text { font: 12px system-ui, sans-serif; fill: #1f2328 }
 """
 
 
-class Scale:
-    """Logarithmic, so that half as fast is as long a bar as twice as fast."""
+class LogAxis:
+    """Places ratios so that half as fast has as long a bar as twice as fast."""
 
     def __init__(self, ratios: list[float]) -> None:
         powers = [0, 1, *map(math.log2, ratios)]
@@ -36,7 +36,7 @@ class Scale:
 
 
 def chart(runs: list[Results]) -> str:
-    scale = Scale([row.ratio for run in runs for row in run.rows() if row.ratio])
+    scale = LogAxis([row.ratio for run in runs for row in run.rows() if row.ratio])
     marks = [_text(NAMES, 24, "How many times as fast as the best peer, worst first", "quiet")]
     top = 32
     for run in runs:
@@ -59,7 +59,7 @@ def chart(runs: list[Results]) -> str:
     )
 
 
-def _bar(row: Row, y: int, scale: Scale) -> list[str]:
+def _bar(row: Matchup, y: int, scale: LogAxis) -> list[str]:
     marks = [_text(NAMES, y, row.name if row.interface == "library" else f"{row.name}, {row.interface}")]
     level = scale.x(1)
     if row.ours.median:
@@ -81,7 +81,7 @@ def _text(x: float, y: float, words: str, kind: str = "") -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.chart", description=__doc__)
+    parser = suite_parser("bench.chart", __doc__)
     parser.add_argument("files", type=Path, nargs="+", help="what `python -m bench.wide` wrote")
     parser.add_argument("--out", type=Path, default=Path("wide.svg"))
     args = parser.parse_args()

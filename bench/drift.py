@@ -1,20 +1,19 @@
-"""How far quantisation moves the probabilities: each question's largest change from fp32."""
+"""Quantisation's drift: each question's largest change in probability from fp32."""
 
-import argparse
 import random
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 
+from bench.harness.options import suite_parser
 from engine import Engine
 from engine.evaluation.cases import read_cases, rows_of
 from engine.evaluation.run import run_cases
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.drift", description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder")
+    parser = suite_parser("bench.drift", __doc__, "model")
     parser.add_argument("file", type=Path, help="cases, of which a seeded sample is asked")
     parser.add_argument("--count", type=int, default=40)
     parser.add_argument("--dtype", default="auto", help="of the quantised model")
@@ -32,10 +31,8 @@ def main() -> None:
 
     exact = probabilities("float32", None)
     for form in args.quantize:
-        changes = [
-            abs(ours - theirs).max()
-            for ours, theirs in zip(probabilities(args.dtype, form), exact, strict=True)
-        ]
+        pairs = zip(probabilities(args.dtype, form), exact, strict=True)
+        changes = [abs(quantized - unquantized).max() for quantized, unquantized in pairs]
         print(f"{form}: mean {np.mean(changes):.3f}, worst {max(changes):.3f}, over {len(changes)} questions")
 
 

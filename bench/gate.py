@@ -1,4 +1,4 @@
-"""What a gate and its receipt add to a decision: `python -m bench.gate`. The decider does no work."""
+"""What a gate and its receipt add to a decision, around a decider that does no work."""
 
 import asyncio
 import statistics
@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from bench.harness.options import suite_parser
+from engine.deciders.null import NullDecider
 from engine.harness import Gate, Receipts
 from engine.schema import Noul, NoulAnswer, Response, Setup, Usage
 
@@ -24,17 +26,13 @@ REPLY = Response(
 )
 
 
-class Instant:
+class InstantDecider(NullDecider):
+    """Returns a ready reply, without reading the request."""
+
     name = "instant"
 
     def system_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
         return REPLY
-
-    async def asystem_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
-        return REPLY
-
-    def close(self) -> None:
-        pass
 
 
 async def timed(gate: Gate, state: object, awaited: bool) -> str:
@@ -48,14 +46,13 @@ async def timed(gate: Gate, state: object, awaited: bool) -> str:
 
 
 def main() -> None:
-    question, table = Noul(instructions="Could this destroy data?"), [("yes", 0.9, "block")]
+    suite_parser("bench.gate", __doc__).parse_args()
+    rule = "risky", Noul(instructions="Could this destroy data?"), [("yes", 0.9, "block")]
     with TemporaryDirectory() as folder:
         receipts = Receipts(Path(folder, "receipts.jsonl"))
         for name, state in STATES.items():
             for deadline in (None, 10):
-                gate = Gate(
-                    Instant(), "risky", question, table, on_error="ask", deadline=deadline, receipts=receipts
-                )
+                gate = Gate(InstantDecider(), *rule, on_error="ask", deadline=deadline, receipts=receipts)
                 for method in ("decide", "adecide"):
                     figures = asyncio.run(timed(gate, state, method == "adecide"))
                     print(f"{name:20}{method:9}{'deadline' if deadline else '':10}{figures}")

@@ -1,11 +1,8 @@
-"""Time the hook's whole process against the server's own time for the same request, and `--help`."""
+"""The time that the hook's process adds to the server's, and the time of `--help`."""
 
-import argparse
 import json
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
 from pathlib import Path
@@ -13,14 +10,17 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from threading import Thread
 
+from bench.harness.options import suite_parser
+from bench.harness.processes import LOOPBACK, run_forkscore
+from bench.harness.timing import interleaved
 from engine.harness.hook.judge import Check
 from engine.harness.hook.policy import BUILT_IN, read_policy
 from engine.receipts.records import read_decisions
 
-EVENT = json.dumps({"cwd": "/project", "tool_name": "Bash", "tool_input": {"command": "make test"}}).encode()
+EVENT = json.dumps({"cwd": "/project", "tool_name": "Bash", "tool_input": {"command": "make test"}})
 
 
-class Instant(BaseHTTPRequestHandler):
+class InstantServer(BaseHTTPRequestHandler):
     """Answers no at once, so that a model's jitter does not hide the hook's time."""
 
     def do_POST(self) -> None:
@@ -30,38 +30,32 @@ class Instant(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps({"answers": {name: {"noul": 0.0} for name in questions}}).encode())
 
 
-def python(*arguments: str) -> Callable[[], object]:
-    return lambda: subprocess.run([sys.executable, *arguments], input=EVENT, capture_output=True, check=True)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.hook", description=__doc__)
+    parser = suite_parser("bench.hook", __doc__)
     parser.add_argument("--url", help="a running server; by default, a stand-in that answers at once")
     parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
-    with HTTPServer(("127.0.0.1", 0), Instant) as stand_in, TemporaryDirectory() as folder:
+    with HTTPServer((LOOPBACK, 0), InstantServer) as stand_in, TemporaryDirectory() as folder:
         Thread(target=stand_in.serve_forever, daemon=True).start()
-        url, receipts = args.url or f"http://127.0.0.1:{stand_in.server_port}", Path(folder, "receipts.jsonl")
+        url, receipts = (
+            args.url or f"http://{LOOPBACK}:{stand_in.server_port}",
+            Path(folder, "receipts.jsonl"),
+        )
         check, policy = Check(), read_policy(BUILT_IN)
-        check.read(BytesIO(EVENT))
-        field = {
+        check.read(BytesIO(EVENT.encode()))
+        calls = {
             "server": lambda: check.judge(policy, url),
-            "hook": python("-m", "engine", "hook", "--url", url, "--receipts", str(receipts)),
-            "--help": python("-m", "engine", "--help"),
-            "bare interpreter": python("-c", ""),
+            "hook": lambda: run_forkscore(["hook", "--url", url, "--receipts", receipts], EVENT),
+            "--help": lambda: run_forkscore(["--help"]),
+            "bare interpreter": lambda: subprocess.run([sys.executable, "-c", ""], capture_output=True),
         }
-        times: dict[str, list[float]] = {name: [] for name in field}
-        for _ in range(1 + args.rounds):
-            for name, work in field.items():
-                started = time.perf_counter()
-                work()
-                times[name].append(1000 * (time.perf_counter() - started))
+        times = interleaved(calls, [()] * (1 + args.rounds))  # the first round warms up
         stand_in.shutdown()
         if errors := {decision.error for decision in read_decisions(receipts)} - {None}:
             sys.exit(f"the hook failed: {errors}")
     times["added by the hook"] = [a - b for a, b in zip(times["hook"], times["server"], strict=True)]
     for name, (_, *warm) in times.items():
-        print(f"{name:<18} median {median(warm):6.1f} ms, worst {max(warm):6.1f} ms")
+        print(f"{name:<18} median {1000 * median(warm):6.1f} ms, worst {1000 * max(warm):6.1f} ms")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The time and the peak resident memory of loading a model on the CPU."""
 
-import argparse
 import resource
 import tempfile
 import time
@@ -9,16 +8,17 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from safetensors.torch import save_file
 
-from bench.shapes import SHAPES, add_changes, random_model, shape_config
+from bench.harness.options import suite_parser
+from bench.harness.processes import lifetime_peak, resident
+from bench.harness.shapes import SHAPES, add_model_or_shape, random_model, shape_config
 from engine import Engine
 
 
 def write_checkpoint(shape: str, changes: dict[str, Any], folder: str) -> None:
-    """In bf16, with any experts stacked."""
+    """Save a shape's random weights in bf16, with any experts stacked."""
     model = random_model(shape_config(shape, **changes), "cpu", torch.bfloat16)
     model.config.save_pretrained(folder)
     save_file({name: x.data for name, x in model.named_parameters()}, Path(folder, "model.safetensors"))
@@ -29,19 +29,18 @@ def measure(model: str, dtype: str, quantize: str | None) -> str:
     from engine.checkpoint.quantized import bitsandbytes
 
     bitsandbytes()
-    before, started = psutil.Process().memory_info().rss, time.perf_counter()
+    before, started = resident(), time.perf_counter()
     with Engine.load(model, device="cpu", dtype=dtype, quantize=quantize, tune=False) as loaded:
         seconds, size = time.perf_counter() - started, loaded.info.weight_bytes
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024) - before
+    peak = lifetime_peak(resource.getrusage(resource.RUSAGE_SELF)) - before
     return f"{seconds:.1f} s; weights {size / 1e9:.2f} GB; peak {peak / 1e9:.2f} GB, {peak / size:.2f}x"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.loading", description=__doc__)
-    parser.add_argument("model", help="a hub id, a folder or a shape")
+    parser = suite_parser("bench.loading", __doc__)
+    add_model_or_shape(parser)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--quantize", nargs="+", default=["none", "nf4"])
-    add_changes(parser)
     args = parser.parse_args()
     # A process for each step, because a process's peak never falls.
     with (

@@ -1,10 +1,9 @@
-"""How the time and memory of eval, calibrate, replay and label grow with the rows of their input.
+"""How the time and memory of eval, calibrate, replay and label grow with their rows.
 
 Each command runs once at each size, as a process of its own, on generated files. No model is loaded: the
 decider is `null`, or where probabilities must vary, a stand-in that draws them from the state.
 """
 
-import argparse
 import csv
 import json
 import os
@@ -20,6 +19,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from bench.harness.options import suite_parser
+from bench.harness.processes import lifetime_peak
+from bench.harness.text import words
 from engine.cli import main as forkscore
 from engine.deciders.null import NullDecider
 from engine.readout import answer_from, softmax
@@ -27,7 +29,6 @@ from engine.receipts.records import Receipts
 from engine.schema import Question, Response, Setup, Usage, option_keys, parse_request
 
 MANY_OPTIONS = 50
-WORDS = "the my order parcel card refund late broken login charge twice please today app never help".split()  # noqa: SIM905
 ROOT = Path(__file__).resolve().parents[1]
 USUAL = json.loads((ROOT / "examples" / "questions.json").read_text())
 SETUP = Setup(revision="drawn", precision="float64", prompt="none")
@@ -49,14 +50,14 @@ COMMANDS = {
 }
 
 
-class Cost(NamedTuple):
+class CommandCost(NamedTuple):
     seconds: float
     cpu_seconds: float
     megabytes: float  # peak resident memory
 
 
 def drawn(state: str, questions: Mapping[str, Question]) -> Response:
-    """The same state always gets the same answers."""
+    """The stand-in decider: random answers, seeded by the state."""
     rng = random.Random(state)
     answers = {
         name: answer_from(question, softmax([rng.gauss(0, 3) for _ in option_keys(question)]))
@@ -74,7 +75,7 @@ def questions_of(shape: str, row: int) -> dict[str, Any]:
 
 
 def write_files(folder: Path, shape: str, rows: int) -> None:
-    """The labels follow the stand-in's probabilities, flattened, so that it has skill and is too sure."""
+    """Write every input. Labels are drawn from the stand-in's flattened answers, so it is overconfident."""
     rng, names = random.Random(0), list(questions_of(shape, 0))
     (folder / "questions.json").write_text(json.dumps(questions_of(shape, 0)))
     receipts = Receipts(folder / "receipts.jsonl", keep_state=True)
@@ -86,7 +87,7 @@ def write_files(folder: Path, shape: str, rows: int) -> None:
         csv.writer(table).writerow(["id", "state", *names])
         csv.writer(outcomes).writerow(["id", "question", "label"])
         for row in range(rows):
-            state, questions = f"{' '.join(rng.choices(WORDS, k=30))} #{row}", questions_of(shape, row)
+            state, questions = f"{words(rng, 30)} #{row}", questions_of(shape, row)
             parsed = parse_request({"state": state, "questions": questions}).questions
             reply, gold = drawn(state, parsed).model_dump(mode="json"), {}
             for name, answer in reply["answers"].items():
@@ -100,7 +101,8 @@ def write_files(folder: Path, shape: str, rows: int) -> None:
     run(folder, "label labelled.jsonl --from outcomes.csv")
 
 
-def run(folder: Path, command: str) -> Cost:
+def run(folder: Path, command: str) -> CommandCost:
+    """Run one of `COMMANDS` on the files in a folder."""
     if "copy.jsonl" in command:
         shutil.copy(folder / "receipts.jsonl", folder / "copy.jsonl")
     program = ["-m", "bench.rows", "forkscore"] if "drawn" in command else ["-m", "engine"]
@@ -117,12 +119,13 @@ def run(folder: Path, command: str) -> Cost:
     child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
         sys.exit(f"{command} failed:\n{(folder / 'stderr.txt').read_text()}")
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak / 1e6)
+    return CommandCost(
+        time.perf_counter() - start, usage.ru_utime + usage.ru_stime, lifetime_peak(usage) / 1e6
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.rows", description=__doc__)
+    parser = suite_parser("bench.rows", __doc__)
     parser.add_argument("--shape", choices=SHAPES, default="usual", help=f"a row's questions: {SHAPES}")
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--commands", nargs="*", choices=COMMANDS, default=list(COMMANDS))

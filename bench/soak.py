@@ -1,6 +1,5 @@
-"""Soak `forkscore serve` with mixed requests, bad clients and reloads, then check every answer."""
+"""Soak `forkscore serve` with mixed requests, bad clients and reloads; check every answer."""
 
-import argparse
 import asyncio
 import random
 import resource
@@ -19,26 +18,19 @@ import psutil
 import torch
 from transformers import AutoTokenizer
 
-from bench.client import Client
-from bench.load import closed_loop
-from bench.servers import LOOPBACK, started
-from bench.shapes import TOKENIZER, random_model, shape_config
-from bench.traffic import WORDS
+from bench.harness.client import LightClient
+from bench.harness.options import suite_parser
+from bench.harness.processes import FORKSCORE, LOOPBACK, started
+from bench.harness.shapes import TOKENIZER, random_model, shape_config, shrunk
+from bench.harness.text import WORDS, words
+from bench.harness.timing import closed_loop
 from engine import Engine
 from engine.readout.calibration import Calibration
 
-TINY: dict[str, Any] = {
-    "num_hidden_layers": 2,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "max_position_embeddings": 1024,
-}
+CONTEXT = 1024
 CLIENTS = 32
-FILE_LIMIT = 512  # the server's, which the idle and stalled connections must reach
-HELD = 1500  # idle and stalled connections, which the client's side never closes sooner
+FILE_LIMIT = 512  # the server's limit on open files, which the held connections must reach
+HELD = 1500  # idle and stalled connections to keep open; beyond this, the oldest is closed
 TOLERANCE = 1e-4
 KEYS = "first: soak-key-1\nsoak-key-2\n"
 
@@ -46,16 +38,16 @@ Answered = list[tuple[dict[str, Any], dict[str, float]]]
 
 
 class Soak:
-    """The clients of one server. `calibrations` are the texts that its file is given in turn."""
+    """The clients of one server. Reloads write the two `calibrations` to its calibration file in turn."""
 
     def __init__(self, server: psutil.Process, port: int, work: Path, calibrations: list[str]) -> None:
         self.outcomes = Counter[str]()
         self.answered = defaultdict[str, Answered](list)  # by the calibration that the reply names
         self._server, self._port, self._work = server, port, work
         self._rng = random.Random(0)
-        self._clients = [Client(port, f"soak-key-{number}") for number in (1, 2)]
-        self._stranger = Client(port, "wrong")
-        self._openings = [self._words(100) for _ in range(20)]
+        self._clients = [LightClient(port, f"soak-key-{number}") for number in (1, 2)]
+        self._stranger = LightClient(port, "wrong")
+        self._openings = [words(self._rng, 100) for _ in range(20)]
         self._held = deque[socket.socket]()
         whole, other = calibrations
         self._files = cycle(
@@ -79,7 +71,7 @@ class Soak:
         if kind < 0.02:
             client = self._stranger
         elif kind < 0.1:
-            long = request | {"state": self._words(TINY["max_position_embeddings"])}
+            long = request | {"state": words(rng, CONTEXT)}
             body = rng.choice([b"{", b"\xff\x00", b"[" * 500, request | {"questions": {}}, long])
         try:
             patience = rng.uniform(0, 0.2) if kind > 0.9 else None
@@ -91,7 +83,7 @@ class Soak:
         else:
             self.outcomes[str(status)] += 1
             if status == 200:
-                self.answered[reply["x_calibration"]].append((request, _numbers(reply)))
+                self.answered[reply["x_calibration"]].append((request, _first_options(reply)))
 
     async def _hold(self, message: bytes) -> None:
         """One more connection that sends nothing, half of its headers, or half of its body."""
@@ -106,7 +98,7 @@ class Soak:
             self._held.popleft().close()
 
     def _reload(self) -> None:
-        """Every second time, the files are empty or cut short."""
+        """Replace the keys and the calibration, and signal. Every second time they are empty or cut short."""
         for name, text in zip(("keys", "calibration.json"), next(self._files), strict=True):
             (self._work / "next").write_text(text)
             (self._work / "next").replace(self._work / name)
@@ -119,16 +111,13 @@ class Soak:
             kind, criteria = rng.choice(
                 [("noul", None), ("choice", dict.fromkeys(rng.sample(WORDS, 2))), ("score", ["low", "high"])]
             )
-            questions[f"q{number}"] = {"type": kind, "instructions": self._words(6), "criteria": criteria}
-        state = [rng.choice([*self._openings, ""]), self._words(rng.choice([1, 10, 60]))]
+            questions[f"q{number}"] = {"type": kind, "instructions": words(rng, 6), "criteria": criteria}
+        state = [rng.choice([*self._openings, ""]), words(rng, rng.choice([1, 10, 60]))]
         return {"state": state, "questions": questions}
 
-    def _words(self, count: int) -> str:
-        return " ".join(self._rng.choices(WORDS, k=count))
 
-
-def _numbers(reply: dict[str, Any]) -> dict[str, float]:
-    """Of each question, its first option's probability."""
+def _first_options(reply: dict[str, Any]) -> dict[str, float]:
+    """The probability of each question's first option."""
     return {
         name: answer["noul"] if "noul" in answer else next(iter(answer["probabilities"].values()))
         for name, answer in reply["answers"].items()
@@ -140,9 +129,9 @@ def _differ(a: dict[str, float], b: dict[str, float]) -> bool:
 
 
 def _check(engine: Engine, answered: Answered) -> Counter[str]:
-    """Against an engine that served no one. `control` checks each against its neighbour's, as if crossed."""
+    """Count the answers that a fresh engine contradicts; `control`, if each had been its neighbour's."""
     replies = engine.system_one_many(request for request, _ in answered)
-    right = [_numbers(reply.model_dump()) for reply in replies]
+    right = [_first_options(reply.model_dump()) for reply in replies]
     got = [numbers for _, numbers in answered]
     return Counter(
         checked=len(got),
@@ -152,21 +141,22 @@ def _check(engine: Engine, answered: Answered) -> Counter[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.soak", description=__doc__)
+    parser = suite_parser("bench.soak", __doc__)
     parser.add_argument("--count", type=int, default=10_000, help="requests")
     count = parser.parse_args().count
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with TemporaryDirectory() as folder:
         work = Path(folder)
-        random_model(shape_config("SmolLM2-135M", **TINY), "cpu", torch.float32).save_pretrained(folder)
+        sizes = shrunk("SmolLM2-135M", num_hidden_layers=2, head_dim=16, max_position_embeddings=CONTEXT)
+        random_model(shape_config("SmolLM2-135M", **sizes), "cpu", torch.float32).save_pretrained(folder)
         AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
         engine = Engine.load(work, device="cpu", dtype="float32", tune=False)
         kinds = ("noul:2", "choice:2", "score:2")
         fits = [Calibration(setup=engine.setup, temperatures=dict.fromkeys(kinds, t)) for t in (0.7, 1.5)]
         fits[0].save(calibration := work / "calibration.json")
         (work / "keys").write_text(KEYS)
-        command: list[object] = [sys.executable, "-m", "engine", "serve", "--model", work, "--no-tune"]
-        command += ["--device", "cpu", "--dtype", "float32", "--cache-mib", 8]  # soon full
+        command: list[object] = [*FORKSCORE, "serve", "--model", work, "--no-tune"]
+        command += ["--device", "cpu", "--dtype", "float32", "--cache-mib", 8]  # the cache soon fills
         command += ["--api-keys-file", work / "keys", "--calibration", calibration]
         command += ["--receipts", work / "receipts"]
 

@@ -1,4 +1,4 @@
-"""Time real requests through every interface, beside the peers, and print the ratios, worst first."""
+"""Time real requests through every interface, beside the peers; worst ratio first."""
 
 import argparse
 import sys
@@ -11,11 +11,12 @@ from tempfile import TemporaryDirectory
 import psutil
 import torch
 
-from bench.shapes import SHAPES, add_changes, saved_shape
+from bench.harness.options import suite_parser
+from bench.harness.shapes import SHAPES, add_model_or_shape, saved_shape
 from bench.wide.cases import CASES
-from bench.wide.contenders import INTERFACES, Setup
-from bench.wide.process import Process
-from bench.wide.race import Entrant, Requests, Rules, race
+from bench.wide.contenders import INTERFACES, ContenderConfig
+from bench.wide.process import ContenderProcess
+from bench.wide.race import Entrant, Requests, TimeLimits, race
 from bench.wide.results import Results
 from bench.wide.tables import markdown
 from engine.files import ModelFiles
@@ -32,10 +33,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             raise ValueError(text)
         return name, url
 
-    parser = argparse.ArgumentParser(prog="python -m bench.wide", description=__doc__)
+    parser = suite_parser("bench.wide", __doc__, "--device", "--rounds", "--tune")
+    add_model_or_shape(parser)
     add = parser.add_argument
-    add("model", help=f"a hub id, a folder, or for random weights one of: {', '.join(SHAPES)}")
-    add_changes(parser)
     add("--shapes", type=Path, metavar="FOLDER", help="keep a shape's weights here, to reuse or convert")
     add("--text", type=Path, help="plain text, or a JSON Lines file of cases; default: random words")
     add("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=", ".join(CASES))
@@ -43,12 +43,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--peers", nargs="*", choices=PEERS, default=PEERS)
     add("--gguf", type=Path, nargs="+", default=[], help="the same model, for llama.cpp")
     add("--url", type=named_url, action="append", default=[], metavar="NAME=URL", help="a further peer")
-    add("--device", default="auto")
     add("--dtype", default="auto", help="of the engine and the pipeline")
     add("--quantize", help="of the engine")
-    add("--tune", action=argparse.BooleanOptionalAction, default=True)
     add("--threads", type=int, default=torch.get_num_threads(), help="for each contender")
-    add("--rounds", type=int, default=3)
     add("--enough", type=float, default=10, help="seconds after which a contender repeats a case no more")
     add("--limit", type=float, default=60, help="the most seconds for a call")
     add("--start-limit", type=float, default=600, help="the same, with the loading")
@@ -57,10 +54,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
-def entrants_of(args: argparse.Namespace, setup: Setup, stack: ExitStack) -> list[Entrant]:
+def entrants_of(args: argparse.Namespace, config: ContenderConfig, stack: ExitStack) -> list[Entrant]:
+    """Our interfaces and the peers that the options ask for. `stack` stops their processes."""
+
     @cache
-    def process(_name: str) -> Process:
-        stack.callback((new := Process(setup, args.out.with_suffix(".log"))).stop)
+    def process(_name: str) -> ContenderProcess:
+        stack.callback((new := ContenderProcess(config, args.out.with_suffix(".log"))).stop)
         return new
 
     peers: dict[str, tuple[str, ...]] = {name: (name,) for name in args.peers if name != "llama.cpp"}
@@ -89,20 +88,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
         scratch = Path(stack.enter_context(TemporaryDirectory()))
         if args.model in SHAPES:
             model = str(saved_shape(args.model, args.shapes or scratch, **dict(args.set)))
-        else:  # a folder, so that nobody's start waits for the hub
+        else:  # pass a folder, so that no cold start includes a call to the hub
             model = str(ModelFiles.find(args.model).source.folder)
         requests = Requests(model, args.text)
         cases = {name: requests.size(CASES[name]) for name in args.cases}
         context = max(measured.longest for measured in cases.values()) + SPARE_TOKENS
         memory = int(1e9 * (args.memory or round(psutil.virtual_memory().available / 2e9, 1)))
-        setup = Setup(model, device, dtype, args.quantize, args.tune, args.threads, context, memory, scratch)
-        entrants = entrants_of(args, setup, stack)
-        rules = Rules(args.rounds, args.enough, args.limit, args.start_limit)
+        config = ContenderConfig(
+            model, device, dtype, args.quantize, args.tune, args.threads, context, memory, scratch
+        )
+        entrants = entrants_of(args, config, stack)
+        limits = TimeLimits(args.rounds, args.enough, args.limit, args.start_limit)
         # Small cases first, so that none is charged with memory that a larger one left behind.
         for name, measured in sorted(cases.items(), key=lambda item: (item[1].case.is_cold, item[1].flops)):
             results.cases[name] = measured
             if not measured.skipped and set(args.interfaces) & set(measured.case.interfaces):
-                for who, timing in race(name, measured, entrants, requests, rules):
+                for who, timing in race(name, measured, entrants, requests, limits):
                     print(f"{name}, {who}: {timing}", file=sys.stderr)
                     results.save(args.out)
     results.save(args.out)

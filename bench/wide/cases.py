@@ -15,7 +15,9 @@ QUESTION_TOKENS = 12
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseSpec:
+    """The size of a request, and the interfaces that it is timed through."""
+
     state: int = 320  # tokens
     questions: int = 10
     options: int = 4
@@ -24,7 +26,7 @@ class Case:
     is_random: bool = False  # random words, even where there is a text
     is_cold: bool = False  # timed from the start of a new process
 
-    def covers(self, other: "Case") -> bool:
+    def covers(self, other: "CaseSpec") -> bool:
         """Whether it is at least as much work in every way."""
         sizes = ("state", "questions", "options")
         return all(getattr(self, size) >= getattr(other, size) for size in sizes)
@@ -33,23 +35,23 @@ class Case:
 HOOK_RULES = read_policy(BUILT_IN).rules_for("Bash")
 _FURTHER = ("library", "defaults", "http")
 CASES = {
-    "usual": Case(interfaces=(*_FURTHER, "async", "ask-url", "mcp")),
-    "random": Case(is_random=True),
-    "questions-1": Case(questions=1, interfaces=_FURTHER),
-    "questions-100": Case(questions=100, interfaces=_FURTHER),
-    "questions-1000": Case(questions=1000),
-    "state-10": Case(state=10),
-    "state-3200": Case(state=3200, interfaces=_FURTHER),
-    "state-32000": Case(state=32000),
-    "options-2": Case(options=2, kinds=("choice",)),
-    "options-25": Case(options=25, kinds=("choice",)),
-    "options-255": Case(options=255, kinds=("choice",)),
-    "tool-call": Case(state=30, questions=len(HOOK_RULES), options=2, interfaces=("hook",)),
-    "cold": Case(interfaces=("library", "ask"), is_cold=True),
+    "usual": CaseSpec(interfaces=(*_FURTHER, "async", "ask-url", "mcp")),
+    "random": CaseSpec(is_random=True),
+    "questions-1": CaseSpec(questions=1, interfaces=_FURTHER),
+    "questions-100": CaseSpec(questions=100, interfaces=_FURTHER),
+    "questions-1000": CaseSpec(questions=1000),
+    "state-10": CaseSpec(state=10),
+    "state-3200": CaseSpec(state=3200, interfaces=_FURTHER),
+    "state-32000": CaseSpec(state=32000),
+    "options-2": CaseSpec(options=2, kinds=("choice",)),
+    "options-25": CaseSpec(options=25, kinds=("choice",)),
+    "options-255": CaseSpec(options=255, kinds=("choice",)),
+    "tool-call": CaseSpec(state=30, questions=len(HOOK_RULES), options=2, interfaces=("hook",)),
+    "cold": CaseSpec(interfaces=("library", "ask"), is_cold=True),
 }
 
 
-class Writer:
+class RequestWriter:
     """Cuts requests from a text, or draws them from the vocabulary's whole words."""
 
     def __init__(self, tokenizer: Any, text: Path | None) -> None:
@@ -63,7 +65,7 @@ class Writer:
             if not self._text:
                 raise SystemExit(f"{text} holds no text")
 
-    def questions(self, case: Case) -> dict[str, Any]:
+    def questions(self, case: CaseSpec) -> dict[str, Any]:
         if "hook" in case.interfaces:
             check = Check()
             check.rules = HOOK_RULES
@@ -76,14 +78,14 @@ class Writer:
             asked[f"q{number}"] = {"type": kind, "instructions": instructions} | criteria.get(kind, {})
         return asked
 
-    def state(self, case: Case) -> Any:
+    def state(self, case: CaseSpec) -> Any:
         text = self._passage(case, case.state)
         if "hook" in case.interfaces:
             return {"cwd": "/project", "tool": "Bash", "input": {"command": text}}
         return text
 
-    def _passage(self, case: Case, length: int) -> str:
-        """It opens with random words, so that two passages part at once wherever they were cut."""
+    def _passage(self, case: CaseSpec, length: int) -> str:
+        """Text of that many tokens. It opens with random words, so that no two passages share a prefix."""
         tokens = self._rng.choices(self._words, k=length)
         if self._text and not case.is_random:
             start = self._rng.randrange(len(self._text))

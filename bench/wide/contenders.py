@@ -2,22 +2,20 @@
 
 import json
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Sized
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from bench.servers import LOOPBACK, listening
+from bench.harness.processes import FORKSCORE, LOOPBACK, run_forkscore, started
 
 Ask = Callable[[Any], Sized]  # from a request to its answers
-FORKSCORE = [sys.executable, "-m", "engine"]
 NO_DEADLINE = 600  # seconds: the most that the hook takes
-# Our interfaces, and the process that each runs in. Those that share one share an engine.
+# Our interfaces, and the process that each runs in. Interfaces in one process share an engine.
 INTERFACES = {
     "library": "library",
     "async": "library",
@@ -31,25 +29,27 @@ INTERFACES = {
 
 
 @dataclass(frozen=True)
-class Setup:
+class ContenderConfig:
+    """The settings that every contender runs with."""
+
     model: str
     device: str
     dtype: str
     quantize: str | None
     tune: bool
     threads: int
-    context: int  # of the longest prompt to come
+    context: int  # tokens in the longest prompt to come
     memory_bytes: int
     scratch: Path
 
 
 class Contenders:
-    """One public method for each, which sets it up. `stack` closes what they open."""
+    """Has a method for each contender, which starts it and returns its `Ask`. `stack` closes them."""
 
-    def __init__(self, setup: Setup, stack: ExitStack) -> None:
-        self._setup, self._enter = setup, stack.enter_context
-        self._options = {"device": setup.device, "dtype": setup.dtype, "quantize": setup.quantize}
-        given = self._options | {"model": setup.model, "orders": "1"}
+    def __init__(self, config: ContenderConfig, stack: ExitStack) -> None:
+        self._config, self._enter = config, stack.enter_context
+        self._options = {"device": config.device, "dtype": config.dtype, "quantize": config.quantize}
+        given = self._options | {"model": config.model, "orders": "1"}
         self._flags = [f"--{name}={value}" for name, value in given.items() if value]
 
     def open(self, kind: str, *arguments: str) -> Ask:
@@ -71,10 +71,10 @@ class Contenders:
         return self.url(self._server)
 
     def ask(self) -> Ask:
-        return lambda request: json.loads(_run(["ask", *self._flags], request))["answers"]
+        return partial(_ask_command, self._flags)
 
     def ask_url(self) -> Ask:
-        return lambda request: json.loads(_run(["ask", "--url", self._server], request))["answers"]
+        return partial(_ask_command, ["--url", self._server])
 
     def mcp(self) -> Ask:
         from anyio.from_thread import start_blocking_portal
@@ -96,13 +96,14 @@ class Contenders:
     def hook(self) -> Ask:
         from engine.receipts.records import read_decisions
 
-        receipts = self._setup.scratch / "receipts.jsonl"  # only they tell a failure from an objection
+        receipts = self._config.scratch / "receipts.jsonl"  # only a receipt shows that the hook failed
         words = ["hook", "--url", self._server, f"--deadline={NO_DEADLINE}", f"--receipts={receipts}"]
 
         def check(request: Any) -> Sized:
             call = request["state"]
             receipts.unlink(missing_ok=True)
-            _run(words, {"cwd": call["cwd"], "tool_name": call["tool"], "tool_input": call["input"]})
+            event = {"cwd": call["cwd"], "tool_name": call["tool"], "tool_input": call["input"]}
+            run_forkscore(words, json.dumps(event))
             (decision,) = read_decisions(receipts)
             if decision.error:
                 raise RuntimeError(decision.error)
@@ -113,28 +114,28 @@ class Contenders:
     def pipeline(self) -> Ask:
         from transformers import pipeline
 
-        setup = self._setup
-        decide: Any = pipeline("decision", model=setup.model, device=setup.device, dtype=setup.dtype)
+        config = self._config
+        decide: Any = pipeline("decision", model=config.model, device=config.device, dtype=config.dtype)
         return decide
 
     def decider(self) -> Ask:
-        import_module("decider")  # a plainer failure than the server's
-        server = listening(
+        import_module("decider")  # if it is missing, this error is clearer than uvicorn's
+        server = started(
             [sys.executable, "-m", "uvicorn", "decider.serve:app", "--no-access-log"],
-            DECIDER_MODEL=self._setup.model,
-            DECIDER_DEVICE=self._setup.device,
+            DECIDER_MODEL=self._config.model,
+            DECIDER_DEVICE=self._config.device,
             DECIDER_LAYOUT="chat",  # its setting for a stock instruct model
             DECIDER_SHARED="1",
             DECIDER_SHARED_MIN_TOKENS="0",
-            DECIDER_SHARED_FORK_GB=str(self._setup.memory_bytes / 8e9),
+            DECIDER_SHARED_FORK_GB=str(self._config.memory_bytes / 8e9),
             DECIDER_MAX_REQUEST_TOKENS=str(2**30),
         )
-        return self.url(f"http://{LOOPBACK}:{self._enter(server)}")
+        return self.url(self._url_of(server))
 
     def llama(self, gguf: str) -> Ask:
-        from bench.wide.llama import Llama
+        from bench.peers.llama_cpp import Llama
 
-        return Llama(gguf, self._setup.context, self._setup.threads, self._setup.device != "cpu").answer
+        return Llama(gguf, self._config.context, self._config.threads, self._config.device != "cpu").answer
 
     def url(self, spec: str) -> Ask:
         from engine.harness import open_decider
@@ -144,8 +145,8 @@ class Contenders:
     def _load(self, orders: int | None) -> Any:
         from engine import Engine
 
-        options: dict[str, Any] = self._options | {"orders": orders, "tune": self._setup.tune}
-        return self._enter(Engine.load(self._setup.model, **options))
+        options: dict[str, Any] = self._options | {"orders": orders, "tune": self._config.tune}
+        return self._enter(Engine.load(self._config.model, **options))
 
     @cached_property
     def _engine(self) -> Any:
@@ -153,16 +154,17 @@ class Contenders:
 
     @cached_property
     def _server(self) -> str:
-        command = [*FORKSCORE, "serve", *self._flags, "--tune" if self._setup.tune else "--no-tune"]
-        return f"http://{LOOPBACK}:{self._enter(listening(command))}"
+        command = [*FORKSCORE, "serve", *self._flags, "--tune" if self._config.tune else "--no-tune"]
+        return self._url_of(started(command))
+
+    def _url_of(self, server: AbstractContextManager[tuple[object, int]]) -> str:
+        _, port = self._enter(server)
+        return f"http://{LOOPBACK}:{port}"
 
 
 def _asking(decider: Any) -> Ask:
     return lambda request: decider.system_one(**request).answers
 
 
-def _run(words: list[str], given: object) -> str:
-    done = subprocess.run([*FORKSCORE, *words], input=json.dumps(given), capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
-    return done.stdout
+def _ask_command(options: list[str], request: object) -> Sized:
+    return json.loads(run_forkscore(["ask", *options], json.dumps(request)))["answers"]

@@ -8,30 +8,34 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from bench.floor import layer_weights
-from bench.wide.cases import Case, Writer
-from bench.wide.process import Call, Failure, OverLimit, Process
-from bench.wide.results import Measured, Timing
+from bench.harness.floor import layer_weights
+from bench.wide.cases import CaseSpec, RequestWriter
+from bench.wide.process import CallCost, ContenderProcess, NoAnswer, OverLimit
+from bench.wide.results import CaseResult, Timing
 from engine.errors import EngineError
 from engine.files import load_prompter
 from engine.schema import parse_request
 from engine.tokens import TokenTree
 
-WARM_UP = Case(state=200, questions=2)
+WARM_UP = CaseSpec(state=200, questions=2)
 
 
 @dataclass
 class Entrant:
+    """A contender, its process, and how it has failed so far."""
+
     name: str
     contender: tuple[str, ...]  # the arguments of `Contenders.open`
-    process: Process
+    process: ContenderProcess
     is_peer: bool = True
     broken: str | None = None  # why it cannot start
-    too_much: list[tuple[Case, str]] = field(default_factory=list)  # where it passed a limit, and how
+    over_limit: list[tuple[CaseSpec, str]] = field(default_factory=list)  # where it passed a limit, and how
 
 
 @dataclass(frozen=True)
-class Rules:
+class TimeLimits:
+    """How often and for how long a contender runs a case."""
+
     rounds: int
     enough: float  # seconds on a case, after which a contender sits out its further rounds
     limit: float  # seconds for a call
@@ -42,9 +46,9 @@ class Requests:
     """Requests for one model, and the work in them."""
 
     def __init__(self, model: str, text: Path | None) -> None:
-        self._writer = Writer(AutoTokenizer.from_pretrained(model), text)
+        self._writer = RequestWriter(AutoTokenizer.from_pretrained(model), text)
         self._prompter = load_prompter(model, orders=1)
-        self._questions: dict[Case, dict[str, Any]] = {}
+        self._questions: dict[CaseSpec, dict[str, Any]] = {}
         config = AutoConfig.from_pretrained(model).get_text_config()
         with torch.device("meta"):
             skeleton: Any = AutoModelForCausalLM.from_config(config)
@@ -52,7 +56,7 @@ class Requests:
         attentions = [layer.self_attn for layer in skeleton.model.layers if hasattr(layer, "self_attn")]
         self._attention_width = sum(attention.o_proj.in_features for attention in attentions)
 
-    def draw(self, case: Case, *, as_tokens: bool = False) -> dict[str, Any]:
+    def draw(self, case: CaseSpec, *, as_tokens: bool = False) -> dict[str, Any]:
         """The case's questions on a new state."""
         if case not in self._questions:
             self._questions[case] = self._writer.questions(case)
@@ -63,9 +67,9 @@ class Requests:
         fields = {name: getattr(prompt, name) for name in ("prefix", "suffixes", "labels", "suffix_counts")}
         return fields | {"preamble": self._prompter.preamble}
 
-    def size(self, case: Case) -> Measured:
-        """The arithmetic is the layers' matmuls and attention, for each distinct token."""
-        measured = Measured(case=case)
+    def size(self, case: CaseSpec) -> CaseResult:
+        """A case's tokens and FLOPs, counting the layers' matmuls and attention for each distinct token."""
+        measured = CaseResult(case=case)
         try:
             prompt = self.draw(case, as_tokens=True)
         except EngineError as error:
@@ -79,54 +83,54 @@ class Requests:
 
 
 def race(
-    name: str, measured: Measured, entrants: Sequence[Entrant], requests: Requests, rules: Rules
+    name: str, measured: CaseResult, entrants: Sequence[Entrant], requests: Requests, limits: TimeLimits
 ) -> Iterator[tuple[str, Timing]]:
     """Fill in `measured`, yielding a contender's timing whenever it changes."""
     case = measured.case
     present = [entrant for entrant in entrants if entrant.is_peer or entrant.name in case.interfaces]
-    for _ in range(rules.rounds):
+    for _ in range(limits.rounds):
         for entrant in present:
             timings = measured.peers if entrant.is_peer else measured.ours
             timing = timings.setdefault(entrant.name, Timing())
-            if timing.failure or sum(timing.seconds) >= rules.enough:
+            if timing.failure or sum(timing.seconds) >= limits.enough:
                 continue
             try:
-                call = _turn(entrant, case, requests, rules)
-            except Failure as failure:
+                call = _turn(entrant, case, requests, limits)
+            except NoAnswer as failure:
                 timing.failure = str(failure)
                 if isinstance(failure, OverLimit):
                     timing.over_seconds = failure.seconds
-                    entrant.too_much.append((case, f"{failure} at {name}"))
+                    entrant.over_limit.append((case, f"{failure} at {name}"))
             else:
                 timing.seconds.append(call.seconds)
-                if entrant.contender[0] != "url":  # another program's server cannot be weighed
+                if entrant.contender[0] != "url":  # another program's server has no memory figure
                     timing.peak_bytes = max(timing.peak_bytes, call.peak_bytes)
                     timing.added_bytes = max(timing.added_bytes, call.added_bytes)
             yield entrant.name, timing
 
 
-def _turn(entrant: Entrant, case: Case, requests: Requests, rules: Rules) -> Call:
-    def ask(case: Case, limit: float) -> Call:
+def _turn(entrant: Entrant, case: CaseSpec, requests: Requests, limits: TimeLimits) -> CallCost:
+    def ask(case: CaseSpec, limit: float) -> CallCost:
         request = requests.draw(case, as_tokens=entrant.contender[0] == "llama")
         call = entrant.process.call(entrant.contender, request, limit)
         if call.answers != case.questions:
-            raise Failure(f"it gave {call.answers} answers to {case.questions} questions")
+            raise NoAnswer(f"it gave {call.answers} answers to {case.questions} questions")
         return call
 
     if entrant.broken:
-        raise Failure(entrant.broken)
+        raise NoAnswer(entrant.broken)
     if case.is_cold:
         if entrant.contender[0] == "url":
-            raise Failure("it is already running")
+            raise NoAnswer("it is already running")
         entrant.process.stop()
-        return ask(case, rules.start_limit)
-    for smaller, reason in entrant.too_much:
+        return ask(case, limits.start_limit)
+    for smaller, reason in entrant.over_limit:
         if case.covers(smaller) and not smaller.covers(case):
-            raise Failure(f"not run: {reason}")
+            raise NoAnswer(f"not run: {reason}")
     if entrant.contender not in entrant.process.opened:
         try:
-            ask(case if entrant.name == "hook" else WARM_UP, rules.start_limit)
-        except Failure as failure:
+            ask(case if entrant.name == "hook" else WARM_UP, limits.start_limit)
+        except NoAnswer as failure:
             entrant.broken = f"did not start: {failure}"
-            raise Failure(entrant.broken) from None
-    return ask(case, rules.limit)
+            raise NoAnswer(entrant.broken) from None
+    return ask(case, limits.limit)

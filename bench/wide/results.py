@@ -6,10 +6,13 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from bench.wide.cases import Case
+from bench.wide.cases import CaseSpec
+from engine.datafiles.output import write_output
 
 
 class Timing(BaseModel):
+    """One contender's calls on one case."""
+
     seconds: list[float] = []
     peak_bytes: int = 0
     added_bytes: int = 0
@@ -24,8 +27,10 @@ class Timing(BaseModel):
         return self.failure or duration(statistics.median(self.seconds))
 
 
-class Measured(BaseModel):
-    case: Case
+class CaseResult(BaseModel):
+    """A case's size, and every contender's timing."""
+
+    case: CaseSpec
     tokens: int = 0  # distinct ones, in one option order
     longest: int = 0  # tokens in the longest prompt
     flops: float = 0
@@ -34,10 +39,12 @@ class Measured(BaseModel):
     peers: dict[str, Timing] = {}
 
 
-class Row(NamedTuple):
+class Matchup(NamedTuple):
+    """One of our interfaces against the best peer, on one case."""
+
     name: str
     interface: str
-    measured: Measured
+    measured: CaseResult
     best_peer: str | None
     ratio: float | None  # that peer's time over ours
     is_bound: bool  # the peer passed the time limit, so the true ratio is higher
@@ -52,17 +59,17 @@ class Row(NamedTuple):
 
 
 class Results(BaseModel):
+    """A whole run, as its JSON file holds it."""
+
     version: Literal[1] = 1
     model: str
     setting: str
-    cases: dict[str, Measured] = {}
+    cases: dict[str, CaseResult] = {}
 
     def save(self, path: Path) -> None:
-        draft = path.with_suffix(".draft")
-        draft.write_text(self.model_dump_json(indent=1), "utf-8")
-        draft.replace(path)
+        write_output(path, self.model_dump_json(indent=1), replaces=lambda _: True)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[Matchup]:
         """Worst first: our failures, then by ratio, then those that no peer could do."""
         rows = []
         for name, measured in self.cases.items():
@@ -71,12 +78,12 @@ class Results(BaseModel):
             seconds = theirs.median or theirs.over_seconds
             for interface, ours in measured.ours.items():
                 ratio = seconds / ours.median if seconds and ours.median else None
-                rows.append(Row(name, interface, measured, peer, ratio, theirs.median is None))
+                rows.append(Matchup(name, interface, measured, peer, ratio, theirs.median is None))
         return sorted(rows, key=lambda row: (row.ours.median is not None, row.ratio or float("inf")))
 
 
 def quickest(timings: dict[str, Timing]) -> str | None:
-    """Of those that answered, or else of those that ran out of time."""
+    """The quickest contender that answered, or else the first that ran out of time."""
     answered = {name: timing.median for name, timing in timings.items() if timing.median}
     late = (name for name, timing in timings.items() if timing.over_seconds)
     return min(answered, key=answered.__getitem__) if answered else next(late, None)

@@ -1,14 +1,17 @@
 """The benchmark compares like with like."""
 
 import random
+import runpy
 
 import pytest
 import torch
 
-from bench import peers
-from bench.compare import OURS, contenders, describe, load_pair, race
-from bench.floor import Floor
-from bench.workloads import WORKLOADS, Workload
+from bench.__main__ import main
+from bench.harness.compare import OURS, contenders, describe, load_pair, race
+from bench.harness.floor import Floor
+from bench.harness.shapes import shrunk
+from bench.harness.workloads import WORKLOADS, Workload
+from bench.peers.transformers import whole_prompts
 from tests.support.models import FAMILIES, TINY
 
 
@@ -19,7 +22,14 @@ def test_every_contender_computes_the_same_logits(family):
     request = Workload(70, (3, 20, 9)).draw(random.Random(0), engine.vocab)
     with engine:
         for contender in contenders(engine, model).values():
-            assert torch.allclose(contender(*request), peers.per_question(model, *request), atol=1e-3)
+            assert torch.allclose(contender(*request), whole_prompts(model, *request), atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", ["SmolLM2-135M", "Qwen3.5-0.8B"])
+def test_a_shrunk_shape_loads(shape):
+    engine, model = load_pair(shape, "cpu", "float32", **shrunk(shape, vocab_size=256))
+    with engine:
+        assert model.num_parameters() < 100_000
 
 
 def test_only_the_cached_workload_repeats_its_state():
@@ -40,3 +50,19 @@ def test_contenders_take_turns_on_the_same_request():
     assert names == (OURS, "peer") * 2 and states[0] == states[1] != states[2] == states[3]
     assert result["floor_ms"] == pytest.approx(400) and floor.seconds(1) == pytest.approx(0.2)
     assert "peer" in describe("test", result)
+
+
+SUITES = ["accuracy", "awkward_keys", "batch", "busy", "chart", "drift", "gate", "hook", "host", "loading"]
+SUITES += ["orders", "rows", "soak", "traffic", "wide"]
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")  # other tests import some suites
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_help_lists_each_suite_and_each_has_its_own(suite, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["bench", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert f"  bench.{suite} " in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module(f"bench.{suite}", run_name="__main__")
+    assert capsys.readouterr().out.startswith(f"usage: python -m bench.{suite} ")

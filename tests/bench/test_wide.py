@@ -9,13 +9,15 @@ import pytest
 from bench.chart import chart
 from bench.wide.__main__ import main
 from bench.wide.cases import CASES
-from bench.wide.contenders import Setup
-from bench.wide.process import OverLimit, Process
-from bench.wide.results import Measured, Results, Timing
+from bench.wide.contenders import ContenderConfig
+from bench.wide.process import ContenderProcess, OverLimit
+from bench.wide.results import CaseResult, Results, Timing
 from bench.wide.tables import markdown
 from tests.support.serving import REQUEST, serving, tiny_engine, tiny_folder, url
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_a_run_times_new_states_and_says_why_a_peer_is_missing(tmp_path, capsys, monkeypatch):
     text, out, engine, asked = tmp_path / "text.txt", tmp_path / "wide.json", tiny_engine(), []
     text.write_text("Water is pooling under the sink. " * 9)
@@ -36,11 +38,14 @@ def test_a_run_times_new_states_and_says_why_a_peer_is_missing(tmp_path, capsys,
     assert all(part in printed for part in ["needs --gguf", "state-32000 was not run", "questions, 1 to 10"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("memory", "limit", "reason"), [(10**6, 60, "over 0.001 GB"), (10**10, 1, "over 1 s")]
 )
 def test_a_contender_past_a_limit_is_killed(tmp_path, memory, limit, reason):
-    process = Process(Setup("", "cpu", "float32", None, False, 1, 0, memory, tmp_path), tmp_path / "log")
+    process = ContenderProcess(
+        ContenderConfig("", "cpu", "float32", None, False, 1, 0, memory, tmp_path), tmp_path / "log"
+    )
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(OverLimit, match=reason):
         contender = ("url", f"http://127.0.0.1:{silent.getsockname()[1]}")
         process.call(contender, {key: REQUEST[key] for key in ("state", "questions")}, limit)
@@ -57,7 +62,7 @@ def test_rows_compare_with_the_best_peer_worst_first():
         "cold": (late, {"a": one}),
     }
     cases = {
-        name: Measured(case=CASES[name], ours={"library": a}, peers=b) for name, (a, b) in fields.items()
+        name: CaseResult(case=CASES[name], ours={"library": a}, peers=b) for name, (a, b) in fields.items()
     }
     results = Results(model="<model>", setting="cpu", cases=cases)
     verdicts = [("cold", ""), ("options-2", "0.50x"), ("usual", "over 4.00x"), ("random", "")]

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from bench.shapes import shape_config
+from bench.harness.shapes import shape_config
 from engine import Engine, ModelError
 from engine.checkpoint import memory as fit
 from engine.checkpoint.fingerprint import sampled_fingerprint

@@ -18,7 +18,7 @@ import torch
 import typesafe_sdk
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.shapes import random_model, shape_config
+from bench.harness.shapes import random_model, shape_config
 from engine import Choice, Engine, Noul, Score, files
 from engine.errors import (
     BusyError,

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
-from bench.shapes import random_model
+from bench.harness.shapes import random_model
 from engine import Choice, Engine, Noul
 from engine.checkpoint.quantized import bitsandbytes
 from engine.checkpoint.source import ModelSource

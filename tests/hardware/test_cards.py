@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from bench.shapes import shape_config
+from bench.harness.shapes import shape_config
 from engine import ModelError, UnavailableError
 from engine.checkpoint import memory as fit
 from engine.checkpoint.source import ModelSource

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from bench.busy import busy_processes
+from bench.harness.processes import busy_processes
 from engine import Engine
 from engine.hardware import cgroup, cores, native
 from engine.hardware.cores import ContentionWatch, CpuUse

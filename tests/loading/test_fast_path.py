@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 
-from bench import device, fastpath
-from bench.fastpath import path_taken
-from bench.workloads import Workload
+from bench.device import check as device
+from bench.device import fastpath
+from bench.device.fastpath import path_taken
+from bench.harness.workloads import Workload
 from engine import Engine
 from engine.loading import cuda, startup
 from engine.loading.settings import Settings

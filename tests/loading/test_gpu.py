@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.fastpath import path_taken
+from bench.device.fastpath import path_taken
 from engine import Engine
 from engine.hardware.devices import before_ampere
 from tests.support.devices import needing

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from bench.shapes import random_model, shape_config
+from bench.harness.shapes import random_model, shape_config
 from engine import Engine
 from engine.checkpoint import hub
 from engine.checkpoint import memory as fit

@@ -12,7 +12,7 @@ from http.client import HTTPConnection, HTTPResponse
 import httpx2
 import pytest
 
-from bench.servers import started
+from bench.harness.processes import started
 from engine.harness import Receipts, read_decisions
 from engine.schema import NoulAnswer, Response, Usage
 from engine.server import body, connections, limits

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from bench.shapes import random_model, shape_config
+from bench.harness.shapes import random_model, shape_config
 from engine.checkpoint.loader import Loader
 from engine.checkpoint.tensors import Checkpoint
 from engine.model.config import read_config

@@ -14,7 +14,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
-from bench.shapes import random_model, shape_config
+from bench.harness.shapes import random_model, shape_config
 from engine import Engine
 from engine.schema import NoulAnswer, Response, Usage
 from engine.server.app import create_app

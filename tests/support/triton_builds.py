@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from bench.shapes import shape_config
+from bench.harness.shapes import shape_config
 from engine.checkpoint.loader import Loader
 from engine.model.config import read_config
 from engine.model.decoder import Decoder

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from bench.shapes import random_model, shape_config
+from bench.harness.shapes import random_model, shape_config
 from engine.schema import Request
 from tests.support.models import HYBRID, TINY
 from tests.support.vocabularies import INST, save, single_bytes

@@ -1,17 +1,19 @@
 """The time that a workload's matmuls alone would take on this device."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from bench.harness.timing import seconds
 from engine_kernels import Kernels, cpu
 
 
 @dataclass(frozen=True)
 class Floor:
+    """A roofline: a model's matmul weights, and the device's compute and memory rates."""
+
     weights: int  # in the layers' matrices, of those that one token uses
     weight_bytes: int
     flops_per_second: float
@@ -49,9 +51,5 @@ def layer_weights(model: Any) -> tuple[int, int]:
 
 
 def _best_time(work: Callable[[], torch.Tensor]) -> float:
-    times = []
-    for _ in range(8):
-        started = time.perf_counter()
-        work().flatten()[0].item()
-        times.append(time.perf_counter() - started)
-    return min(times)
+    """Reading an element of the result waits for the device."""
+    return min(seconds(lambda: work().flatten()[0].item()) for _ in range(8))

@@ -56,6 +56,20 @@ _NEXT = {
 
 _NO_TOKENS: dict[str, Any] = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
 
+_TINY = {
+    "num_hidden_layers": 4,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "max_position_embeddings": 4096,
+}
+
 SHAPES = {
     "SmolLM2-135M": _dense("llama", 30, 576, 1536, 9, 3, 64),
     "SmolLM2-360M": _dense("llama", 32, 960, 2560, 15, 5, 64),
@@ -78,22 +92,25 @@ SHAPES = {
 
 
 def shape_config(name: str, **changes: Any) -> PreTrainedConfig:
+    """The transformers config of one of `SHAPES`, with some fields changed."""
     return AutoConfig.for_model(**SHAPES[name] | changes)
 
 
-def add_changes(parser: ArgumentParser) -> None:
+def shrunk(name: str, **changes: int) -> dict[str, Any]:
+    """Changes that make a shape's time negligible. They name only its own fields: a load refuses others."""
+    return {field: size for field, size in _TINY.items() if field in SHAPES[name]} | changes
+
+
+def add_model_or_shape(parser: ArgumentParser) -> None:
+    """Add the model argument, which may name a shape, and --set."""
+
     def change(text: str) -> tuple[str, int]:
         name, _, value = text.partition("=")
         return name, int(value)
 
-    parser.add_argument(
-        "--set",
-        type=change,
-        nargs="+",
-        default=[],
-        metavar="NAME=N",
-        help="change a shape's config, as in num_hidden_layers=4",
-    )
+    add = parser.add_argument
+    add("model", help=f"a hub id, a folder, or for random weights one of: {', '.join(SHAPES)}")
+    add("--set", type=change, nargs="+", default=[], metavar="NAME=N", help="change a shape's config")
 
 
 @torch.no_grad()
@@ -126,8 +143,8 @@ def saved_shape(name: str, work: Path, **changes: int) -> Path:
             raise SystemExit(f"vocab_size must be at least the tokenizer's, {len(tokenizer)}")
         work.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=work) as scratch:
-            draft = Path(scratch, "model")
-            random_model(config, "cpu", torch.bfloat16).save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
-            draft.rename(folder)
+            partial = Path(scratch, "model")
+            random_model(config, "cpu", torch.bfloat16).save_pretrained(partial)
+            tokenizer.save_pretrained(partial)
+            partial.rename(folder)
     return folder

@@ -9,27 +9,26 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
-from bench import peers
-from bench.workloads import Workload
+from bench.harness.workloads import Workload, engine_logits
 from engine import Engine
 from engine.hardware.devices import before_ampere
 
 _PROBE = Workload(30, (10, 20))
-# By device: its table of kernels, and the operators that the table has no faster form of.
+# By device: the name of its kernels, and the operators that stay in plain torch there.
 _FAST = {"cuda": ("triton", set()), "cpu": ("cpu", {"normalize", "gated_norm", "apply_rope"})}
 _ONEDNN_MATMULS = ("mkldnn::_linear_pointwise", "onednn::qlinear_pointwise")
 
 
 def path_taken(engine: Engine, device_type: str | None = None) -> dict[str, Any]:
-    """From a new request and the engine's counters. `faults` is empty on the fast path.
+    """The path's name and counts, from a new request. `faults` is empty on the fast path.
 
-    device_type: whose fast path is expected, if not that of the engine's own device.
+    device_type: the kind of device whose fast path is expected; by default, the engine's own.
     """
     kind, info = device_type or engine.device.type, engine.info
     path: dict[str, Any] = {"name": f"{info.kernels} kernels", "kernels": info.kernels}
     faults = [info.fallback] if info.fallback else []
     kernels, portable = _FAST.get(kind, ("portable", set(info.portable)))
-    if old_card := before_ampere(engine.device):  # whose fast path has no graphs either
+    if old_card := before_ampere(engine.device):  # its fast path also has no CUDA graphs
         portable = {"attend", "delta_rule"}
     if info.kernels != kernels:
         faults.append(f"it ran the {info.kernels} kernels, not the {kernels} ones")
@@ -37,7 +36,7 @@ def path_taken(engine: Engine, device_type: str | None = None) -> dict[str, Any]
         faults.append(f"these operators ran in plain torch: {', '.join(slow)}")
     if kind == "cuda":
         before = engine.stats()
-        peers.forkscore(engine, *_PROBE.draw(random.Random(), engine.vocab))
+        engine_logits(engine, *_PROBE.draw(random.Random(), engine.vocab))
         stats = engine.stats()
         passes, replayed = stats["passes"], stats["graph_passes"]
         path |= {"passes": passes, "graph_passes": replayed}
@@ -61,5 +60,5 @@ def profiled(engine: Engine, workload: Workload) -> Any:
     activity = ProfilerActivity.CUDA if engine.device.type == "cuda" else ProfilerActivity.CPU
     every_thread = _ExperimentalConfig(profile_all_threads=True)
     with profile(activities=[activity], experimental_config=every_thread) as profiler:
-        peers.forkscore(engine, *request)
+        engine_logits(engine, *request)
     return profiler.key_averages()

@@ -40,7 +40,7 @@ class Llama:
             self._has_preamble = True
         self._fork(PREAMBLE, [STATE])
         self._decode([STATE], [prefix[cut:]], cut)
-        wanted: dict[tuple[int, ...], list[int]] = {}  # several readings can share a suffix
+        wanted: dict[tuple[int, ...], list[int]] = {}  # several questions or option orders can share a suffix
         for at, suffix in enumerate(prompt["suffixes"]):
             wanted.setdefault(tuple(suffix), []).append(at)
         logits: list[Any] = [None] * len(prompt["suffixes"])
@@ -70,7 +70,7 @@ class Llama:
     def _decode(
         self, sequences: Sequence[int], rows: Sequence[Sequence[int]], start: int, read: bool = False
     ) -> list[int]:
-        """Continue each sequence with its row. Returns the places of the rows' last tokens."""
+        """Continue each sequence with its row. Returns the batch indices of the rows' last tokens."""
         batch, at, ends = self._batch, 0, []
         for sequence, row in zip(sequences, rows, strict=True):
             for position, token in enumerate(row, start):
@@ -86,7 +86,7 @@ class Llama:
 
 
 def _groups(rows: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
-    """Rows that fill a pass. They are of like lengths, since a recurrent model steps through them abreast."""
+    """Batches of rows of similar length, since a recurrent model steps through a batch's rows together."""
     group: list[tuple[int, ...]] = []
     for row in sorted(rows, key=len):
         if group and (len(group) == len(BRANCHES) or sum(map(len, group)) + len(row) > BATCH):

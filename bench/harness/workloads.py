@@ -1,13 +1,22 @@
 """The requests that are timed: a state, then questions, as token counts."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
-LABELS = [32, 33, 34, 35]
+from torch import Tensor
+
+from engine import Engine
+
+LABELS = [32, 33, 34, 35]  # the token ids whose logits are read
+
+Contender = Callable[[list[int], list[list[int]]], object]  # answers a state and its questions
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The token counts of a state and of each question."""
+
     state: int
     questions: tuple[int, ...]
     same_state: bool = False  # every request has the one state, so a cache can hold it
@@ -22,11 +31,11 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """Those that must be computed."""
+        """How many tokens a request must compute."""
         return (0 if self.same_state else self.state) + sum(self.questions)
 
     def draw(self, rng: random.Random, vocab: int) -> tuple[list[int], list[list[int]]]:
-        """A state, and questions that share no token, so that nothing is saved by luck."""
+        """A state, and questions whose first tokens differ, so that no two share a prefix by luck."""
         firsts = rng.sample(range(vocab), len(self.questions))
         state = (random.Random(0) if self.same_state else rng).choices(range(vocab), k=self.state)
         return state, [
@@ -44,3 +53,8 @@ WORKLOADS = {
     "ticket": Workload(170, (33, 62, 45, 52)),
     "fanout": Workload(1000, (33, 62, 45, 52) * 4),
 }
+
+
+def engine_logits(engine: Engine, state: list[int], questions: list[list[int]]) -> Tensor:
+    """The label logits of a drawn request, computed by forkscore."""
+    return engine.next_token_logits([state + question for question in questions], LABELS)

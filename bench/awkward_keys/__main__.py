@@ -1,6 +1,5 @@
-"""Accuracy when the same messages are asked about with catch-all options and awkwardly spelt keys."""
+"""Accuracy on the same messages with catch-all options and awkwardly spelt keys."""
 
-import argparse
 import math
 import tomllib
 from collections import defaultdict
@@ -9,25 +8,22 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from bench.harness.options import suite_parser
 from engine import Choice, Engine
 
 CATCH_ALLS = ("none of the above", "other")
 
 
-class Probe(NamedTuple):
+class Variant(NamedTuple):
+    """One way to ask about a message, and the right answer."""
+
     kind: str
     message: str
     question: Choice
     gold: str
 
 
-def probes(part: str) -> Iterator[Probe]:
-    for domain in tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8")).values():
-        if domain["part"] == part:
-            yield from _probes_of(domain)
-
-
-def _probes_of(domain: dict[str, Any]) -> Iterator[Probe]:
+def variants(domain: dict[str, Any]) -> Iterator[Variant]:
     topics = {key: topic for key, topic in domain.items() if isinstance(topic, dict)}
     keys, meanings = list(topics), [topic["means"] for topic in topics.values()]
     choices: dict[str, dict[str, str | None]] = {
@@ -41,30 +37,30 @@ def _probes_of(domain: dict[str, Any]) -> Iterator[Probe]:
         for number, message in enumerate(topic["messages"]):
             for kind, criteria in choices.items():
                 question = Choice(instructions=domain["instructions"], criteria=criteria)
-                yield Probe(kind, message, question, list(criteria)[at])
+                yield Variant(kind, message, question, list(criteria)[at])
             is_false = number % 2  # every other message is asked about a topic that is not its own
             asked = f"Is this message about {meanings[at - is_false]}?"
             for sides in ("yes", "no"), ("true", "false"):
                 question = Choice(instructions=asked, criteria=dict.fromkeys(sides))
-                yield Probe(f"keys {', '.join(sides)}", message, question, sides[is_false])
+                yield Variant(f"keys {', '.join(sides)}", message, question, sides[is_false])
     for message in domain["off_topic"]:
         for name in CATCH_ALLS:
             question = Choice(instructions=domain["instructions"], criteria=dict.fromkeys([*keys, name]))
-            yield Probe(f"off topic, with {name!r}", message, question, name)
+            yield Variant(f"off topic, with {name!r}", message, question, name)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.awkward_keys", description=__doc__)
-    parser.add_argument("model", help="a hub id or a folder")
+    parser = suite_parser("bench.awkward_keys", __doc__, "model")
     parser.add_argument("--part", choices=["held-out", "choosing"], default="held-out")
     args = parser.parse_args()
-    asked = list(probes(args.part))
+    domains = tomllib.loads(Path(__file__).with_name("messages.toml").read_text("utf-8")).values()
+    asked = [variant for domain in domains if domain["part"] == args.part for variant in variants(domain)]
     results = defaultdict(list)
     with Engine.load(args.model) as engine:
-        replies = engine.system_one_many({"state": p.message, "questions": {"q": p.question}} for p in asked)
-        for probe, reply in zip(asked, replies, strict=True):
+        replies = engine.system_one_many({"state": v.message, "questions": {"q": v.question}} for v in asked)
+        for variant, reply in zip(asked, replies, strict=True):
             answer = reply.choices["q"]
-            results[probe.kind].append((answer.choice == probe.gold, answer.probabilities[probe.gold]))
+            results[variant.kind].append((answer.choice == variant.gold, answer.probabilities[variant.gold]))
     for kind, rows in results.items():
         right, loss = sum(hit for hit, _ in rows), fmean(-math.log(p) for _, p in rows)
         print(f"{kind:40}{right:3} of {len(rows)}   log loss {loss:.2f}")

@@ -1,31 +1,18 @@
-"""Ways to get the label logits for a state and its questions, ours and others'."""
+"""The label logits of a state and its questions, computed by transformers."""
 
 import copy
-import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from http.client import HTTPConnection
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 
-from bench.servers import LOOPBACK, listening
-from bench.workloads import LABELS
-from engine import Engine
+from bench.harness.workloads import LABELS
 from engine.checkpoint.quantized import bitsandbytes
-
-Contender = Callable[[list[int], list[list[int]]], object]
-
-
-def forkscore(engine: Engine, state: list[int], questions: list[list[int]]) -> Tensor:
-    return engine.next_token_logits([state + question for question in questions], LABELS)
 
 
 @torch.inference_mode()
-def per_question(model: Any, state: list[int], questions: list[list[int]]) -> Tensor:
+def whole_prompts(model: Any, state: list[int], questions: list[list[int]]) -> Tensor:
     """transformers on each whole prompt."""
     prompts = (torch.tensor([state + question], device=model.device) for question in questions)
     hidden = [model.model(prompt, use_cache=False).last_hidden_state[0, -1] for prompt in prompts]
@@ -62,21 +49,3 @@ def in_nf4(model: Any) -> Any:
 
 def _label_logits(model: Any, hidden: Tensor) -> Tensor:
     return (hidden @ model.lm_head.weight[LABELS].T).float().cpu()
-
-
-@contextmanager
-def llama_server(binary: Path, gguf: Path, context: int) -> Iterator[Contender]:
-    """llama-server on a loopback port, asked once per question with its prompt cache on."""
-    command = [binary, "-m", gguf, "-np", 1, "-c", context, "-t", torch.get_num_threads()]
-
-    def complete(prompt: list[int]) -> Any:
-        body = {"prompt": prompt, "n_predict": 1, "n_probs": 20, "temperature": 0, "cache_prompt": True}
-        connection = HTTPConnection(LOOPBACK, port)
-        connection.request("POST", "/completion", json.dumps(body))
-        with connection.getresponse() as reply:
-            if reply.status != 200:
-                raise ConnectionError(f"llama-server answered {reply.status}: {reply.read().decode()}")
-            return json.load(reply)
-
-    with listening(command, quiet=True) as port:
-        yield lambda state, questions: [complete(state + question) for question in questions]

@@ -1,6 +1,7 @@
 """Check this machine's device, offline: parity with transformers, the fast path, speed, a profile."""
 
 import argparse
+import asyncio
 import json
 import platform
 import random
@@ -11,17 +12,19 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 
-from bench import peers
-from bench.compare import OURS, back_to_back, contenders, describe, load_pair, race
-from bench.fastpath import path_taken, profiled
-from bench.floor import Floor
-from bench.load import throughput
-from bench.workloads import WORKLOADS, Workload
+from bench.device.fastpath import path_taken, profiled
+from bench.harness.compare import OURS, contenders, describe, load_pair, race
+from bench.harness.floor import Floor
+from bench.harness.timing import closed_loop, seconds
+from bench.harness.workloads import LABELS, WORKLOADS, Workload, engine_logits
+from bench.peers.transformers import forked, whole_prompts
 from engine import Engine
 from engine.checkpoint.memory import free_bytes
 from engine.loading.settings import Settings, lacks
@@ -38,9 +41,8 @@ SUFFIXES = (1, 2, 63, 64, 65, 130)
 def parity(shape: str, device: torch.device, **changes: Any) -> dict[str, Any]:
     """The first four layers of a real shape, against transformers on whole prompts."""
     on_gpu, rng = device.type == "cuda", random.Random(0)
-    cut: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 4096} | (
-        {} if on_gpu else {"intermediate_size": 512}
-    )
+    cut: dict[str, Any] = {"num_hidden_layers": 4, "vocab_size": 4096}
+    cut |= {} if on_gpu else {"intermediate_size": 512}
     cut |= {"num_experts": 32} if shape == MOE else {}
     cut |= changes
     engine, model = load_pair(shape, str(device), "float32", **cut)
@@ -48,9 +50,7 @@ def parity(shape: str, device: torch.device, **changes: Any) -> dict[str, Any]:
         states = (1, 70, 5000) if on_gpu else (1, 70)
         requests = [Workload(state, SUFFIXES).draw(rng, engine.vocab) for state in states]
         requests.append((requests[-1][0], requests[0][1]))  # resumes from the cache
-        error = max(
-            (peers.forkscore(engine, *r) - peers.per_question(model, *r)).abs().max() for r in requests
-        )
+        error = max((engine_logits(engine, *r) - whole_prompts(model, *r)).abs().max() for r in requests)
         result: dict[str, Any] = {"path": path_taken(engine), "fp32_logit_error": float(error)}
     faults = list(result["path"]["faults"])
     if not error < TOLERANCE:
@@ -68,9 +68,9 @@ def drift(shape: str, device: torch.device, half: str, workload: Workload, **cha
     engine, model = load_pair(shape, str(device), "auto", **changes)
     with engine:
         request = workload.draw(random.Random(0), engine.vocab)
-        ours, theirs = peers.forkscore(engine, *request), peers.forked(model, *request)
+        ours, theirs = engine_logits(engine, *request), forked(model, *request)
         path = path_taken(engine)
-    exact = peers.forked(model.float(), *request).softmax(-1)
+    exact = forked(model.float(), *request).softmax(-1)
     return {f"{half}_path": path} | {
         name: float((logits.softmax(-1) - exact).abs().amax(-1).mean())
         for name, logits in ((f"{half}_drift", ours), (f"transformers_{half}_drift", theirs))
@@ -78,19 +78,18 @@ def drift(shape: str, device: torch.device, half: str, workload: Workload, **cha
 
 
 def speed(shape: str, device: torch.device, rounds: dict[str, int], **options: Any) -> dict[str, Any]:
+    """Time workloads beside transformers, each for its number of `rounds`, and profile them."""
     engine, model = load_pair(shape, str(device), "auto", **options)
     floor = Floor.measure(model)
     result: dict[str, Any] = {"dtype": str(engine.dtype), "floor": vars(floor)}
     with engine:
         for name, count in rounds.items():
             workload = WORKLOADS[name]
-            field = contenders(engine, model, per_question=len(workload.questions) < 10)
-            result[name] = race(field, workload, engine.vocab, floor, count)
+            named = contenders(engine, model, per_question=len(workload.questions) < 10)
+            result[name] = race(named, workload, engine.vocab, floor, count)
             print(shape, describe(name, result[name]), flush=True)
             if device.type == "cuda":
-                result[name]["back_to_back_ms"] = alone = back_to_back(
-                    field[OURS], workload, engine.vocab, 41
-                )
+                result[name]["back_to_back_ms"] = alone = back_to_back_ms(engine, workload, rounds=41)
                 print(f"  {OURS + ', back to back':<40}{alone:>11,.2f} ms", flush=True)
         if device.type == "cuda":
             result["64 clients"] = throughput(engine, WORKLOADS["short"], clients=64, requests=1500)
@@ -99,6 +98,21 @@ def speed(shape: str, device: torch.device, rounds: dict[str, int], **options: A
         for name in rounds:  # last, because the profiler slows every later launch
             result[name]["profile"] = kernel_times(engine, WORKLOADS[name])
     return result | {"faults": result["path"]["faults"]}
+
+
+def back_to_back_ms(engine: Engine, workload: Workload, rounds: int) -> float:
+    """The median time with no peer in between, which leaves the host's caches warm and the GPU hot."""
+    requests = (workload.draw(random.Random(), engine.vocab) for _ in range(rounds))
+    return 1000 * median(seconds(engine_logits, engine, *request) for request in requests)
+
+
+def throughput(engine: Engine, workload: Workload, clients: int, requests: int) -> dict[str, float]:
+    """The request rate and latency of concurrent async callers."""
+    drawn = (workload.draw(random.Random(), engine.vocab) for _ in range(requests))
+    batches = [[state + question for question in questions] for state, questions in drawn]
+    return asyncio.run(
+        closed_loop(lambda prompts: engine.anext_token_logits(prompts, LABELS), batches, clients)
+    )
 
 
 def unavailable(device: torch.device, form: str) -> str | None:
@@ -128,21 +142,15 @@ def races(device: torch.device) -> list[tuple[str, dict[str, int], dict[str, Any
 def kernel_times(engine: Engine, workload: Workload) -> list[dict[str, Any]]:
     """One request's time by kernel on CUDA, and by operator on the host elsewhere."""
     on_gpu = engine.device.type == "cuda"
-    if workload.same_state:
-        peers.forkscore(engine, *workload.draw(random.Random(), engine.vocab))
-    rows = [
-        {
-            "name": e.key[:80],
-            "calls": e.count,
-            "ms": (e.self_device_time_total if on_gpu else e.self_cpu_time_total) / 1000,
-        }
-        for e in profiled(engine, workload)
-    ]
-    return sorted(rows, key=lambda row: -row["ms"])[:25]
+    if workload.same_state:  # put the state in the cache
+        engine_logits(engine, *workload.draw(random.Random(), engine.vocab))
+    own_time = attrgetter("self_device_time_total" if on_gpu else "self_cpu_time_total")
+    events = sorted(profiled(engine, workload), key=own_time, reverse=True)[:25]
+    return [{"name": event.key[:80], "calls": event.count, "ms": own_time(event) / 1000} for event in events]
 
 
 def attempt(name: str, check: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """A check that raises has failed, and the others still run."""
+    """Run one check and print its verdict. An exception is recorded as a fault, so later checks still run."""
     try:
         result = check()
     except Exception as error:

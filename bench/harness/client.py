@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from threading import Thread
 from typing import Any
 
+from bench.harness.processes import LOOPBACK
 from engine import Engine
 from engine.server.app import create_app
 from engine.server.network import bind, frozen_heap, http_server
 
 
-class Client:
+class LightClient:
     """Posts to /v1/systemone on loopback, keeping its connections open."""
 
     def __init__(self, port: int, key: str | None = None) -> None:
@@ -28,10 +29,10 @@ class Client:
 
     async def post(self, request: object) -> tuple[int, Any]:
         """The status and the reply. Cancelling it closes its connection, as a client that leaves does."""
-        while self._idle and self._idle[-1][0].at_eof():  # the server has timed it out
+        while self._idle and self._idle[-1][0].at_eof():  # the server has closed this idle connection
             self._idle.pop()[1].close()
         reader, writer = (
-            self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
+            self._idle.pop() if self._idle else await asyncio.open_connection(LOOPBACK, self._port)
         )
         try:
             writer.write(self.message(request))
@@ -44,6 +45,7 @@ class Client:
         return int(head.split()[1]), json.loads(reply)
 
     async def answer(self, request: object) -> Any:
+        """The reply to a request that must succeed."""
         status, reply = await self.post(request)
         if status != 200:
             raise RuntimeError(f"the server answered {status}: {reply}")
@@ -51,14 +53,15 @@ class Client:
 
 
 @contextmanager
-def serving(engine: Engine) -> Iterator[Client]:
-    with bind("127.0.0.1", 0, loopback_only=True) as listener, frozen_heap():
+def serving(engine: Engine) -> Iterator[LightClient]:
+    """Serve the engine from a thread of this process, and yield a client of it."""
+    with bind(LOOPBACK, 0, loopback_only=True) as listener, frozen_heap():
         listener.listen()
         server = http_server(create_app(engine))
         thread = Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            yield Client(listener.getsockname()[1])
+            yield LightClient(listener.getsockname()[1])
         finally:
             server.should_exit = True
             thread.join()

@@ -1,0 +1,1 @@
+"""A suite with the messages that it asks about."""

@@ -1,0 +1,1 @@
+"""What the suites share: options, model shapes, requests, timing loops and processes."""

@@ -1,0 +1,1 @@
+"""The engines that forkscore is timed against."""
