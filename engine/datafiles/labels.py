@@ -55,6 +55,7 @@ def cell_label(question: Question, cell: str) -> int:
 
 
 def is_label(question: Question, cell: str) -> bool:
+    """Whether `cell_label` accepts the cell."""
     try:
         cell_label(question, cell)
     except SettingError:

@@ -1,4 +1,4 @@
-"""Labelled answers as arrays. Each array is made once, however many metrics and resamples read it."""
+"""Labelled answers as arrays, each computed once however many metrics and resamples read it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence

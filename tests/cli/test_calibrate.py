@@ -363,6 +363,8 @@ def test_bad_settings_are_refused_before_a_model_loads(use, args, message):
         calibrate(write_cases(30), *args)
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_an_engine_answers_as_the_fit_foresaw():
     plain, cases = tiny_engine(), read_cases(EXAMPLE)[:30]
     lines = [json.loads(line) for line in EXAMPLE.read_text().splitlines() if line.startswith("{")][:30]

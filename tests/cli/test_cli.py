@@ -120,6 +120,7 @@ def process(*args):
     return Popen([sys.executable, *args], env=env, stdout=PIPE, stderr=PIPE, text=True)
 
 
+@pytest.mark.hub
 def test_flags_stdin_and_file_give_the_engines_wire_response(forkscore, loads, tiny):
     Path("request.json").write_text(TEXT, encoding="utf-8")
     results = [
@@ -136,6 +137,7 @@ def test_flags_stdin_and_file_give_the_engines_wire_response(forkscore, loads, t
         assert reply.nouls["leak"].noul == pytest.approx(expected.nouls["leak"].noul, abs=1e-3)
 
 
+@pytest.mark.hub
 def test_ask_passes_its_options_on_and_skips_the_warm_up(forkscore, loads):
     forkscore("ask", *FLAGS, "--model", "m", "--device", "cpu", "--dtype", "float32", "--token-budget", "64")
     assert loads == [
@@ -144,6 +146,7 @@ def test_ask_passes_its_options_on_and_skips_the_warm_up(forkscore, loads):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.hub
 def test_show_prompt_is_exact_however_the_file_was_saved(forkscore, no_model, encoding):
     Path("request.json").write_text(TEXT, encoding=encoding, newline="\r\n")
     result = forkscore("ask", "request.json", "--show-prompt", "--model", SMOL)
@@ -183,6 +186,7 @@ def test_the_environment_selects_the_decider_unless_an_option_does(forkscore, no
     assert NO_MODEL in forkscore("ask", *FLAGS, "--model", "m").err
 
 
+@pytest.mark.hub
 def test_compare_prints_both_wire_responses_in_order(forkscore, tiny):
     with serving(tiny) as client:
         result = forkscore("ask", *FLAGS, "--url", url(client), "--compare", "null")
@@ -191,6 +195,7 @@ def test_compare_prints_both_wire_responses_in_order(forkscore, tiny):
     assert null.nouls["leak"].noul == 0.5 != served.nouls["leak"].noul
 
 
+@pytest.mark.slow
 def test_no_command_drops_an_option_that_is_given_twice(forkscore):
     tried = set()
     for name, command in get_command(engine.cli.app).commands.items():
@@ -225,6 +230,7 @@ def test_the_bars_say_which_answers_were_calibrated(capsys, monkeypatch, script,
     assert footer in capsys.readouterr().out
 
 
+@pytest.mark.hub
 def test_compare_gives_the_other_decider_only_the_placement(forkscore, loads):
     forkscore("ask", *FLAGS, "--model", "a", "--compare", "b", "--device", "cpu", "--calibration", "c")
     assert loads == [
@@ -233,6 +239,7 @@ def test_compare_gives_the_other_decider_only_the_placement(forkscore, loads):
     ]
 
 
+@pytest.mark.hub
 def test_compare_puts_each_options_probabilities_on_one_line(forkscore, loads, tiny):
     result = forkscore("ask", *FLAGS, "--model", "null", "--compare", "other", terminal=True)
     shown, reply = re.sub(r"\x1b\[[\d;]*m", "", result.out), tiny.system_one(**REQUEST)
@@ -259,6 +266,7 @@ def test_flags_keep_separators_that_belong_to_the_text():
     }
 
 
+@pytest.mark.hub
 def test_a_terminal_gets_a_bar_for_each_probability(forkscore, loads, tiny):
     shown = re.sub(r"\x1b\[[\d;]*m", "", forkscore("ask", *FLAGS, terminal=True).out)
     reply = tiny.system_one(**REQUEST)
@@ -274,6 +282,7 @@ def test_a_terminal_gets_a_bar_for_each_probability(forkscore, loads, tiny):
 
 
 @pytest.mark.parametrize("mode", [[], ["--json"], ["--show-prompt"]])
+@pytest.mark.hub
 def test_users_text_stays_text_on_a_terminal(forkscore, loads, mode):
     text = "[/red]:smile:\x1b[2J\x9b\u202e"
     questions = {
@@ -398,6 +407,7 @@ def test_every_public_name_is_there_when_asked_for():
     assert not hasattr(engine, "parse_request")
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_be_had_is_a_short_error(tmp_path):
     ask = process("-m", "engine", "ask", *FLAGS, "--model", str(tmp_path))
     out, err = ask.communicate()
@@ -420,6 +430,8 @@ def refuses_connections(client):
         return probe.connect_ex((client.base_url.host, client.base_url.port)) != 0
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_serve_keeps_its_key_and_limits_and_drains_quietly_on_sigterm(monkeypatch):
     monkeypatch.setenv(KEYS_VARIABLE, "secret")
     key, body = {"authorization": "Bearer secret"}, json.dumps(REQUEST).encode()

@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from itertools import cycle
 
+import pytest
 from typer.testing import CliRunner
 
 from engine import SettingError
@@ -24,6 +25,8 @@ def cases():
     return [(state, False) for state in ranked[:120]] + [(state, True) for state in ranked[-120:]]
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_labelled_receipts_turn_an_unsure_gate_into_one_that_acts(tmp_path):
     receipts, outcomes, fitted = (tmp_path / name for name in ("r.jsonl", "outcomes.csv", "calibration.json"))
 

@@ -301,6 +301,7 @@ def test_a_column_of_mostly_no_may_be_the_text_where_labels_are_not_read(tmp_pat
         read_rows(path, read_questions(EXAMPLES / "questions.json"))
 
 
+@pytest.mark.slow
 def test_whatever_the_cells_hold_a_table_gives_all_its_rows_or_is_refused(read):
     rng, outcomes = random.Random(0), set()
     words = ["state", "ID", "Leak", "harm", "text", "7", "Hello", "state, leak", "yes"]

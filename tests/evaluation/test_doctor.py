@@ -178,6 +178,7 @@ def test_a_decider_that_is_not_loaded_here_is_refused(doctor):
 
 
 @pytest.mark.parametrize("path", [[], ["--generic"]])
+@pytest.mark.hub
 def test_a_random_model_has_parity_and_gets_warnings(path):
     args = "doctor", "--model", str(tiny_folder()), "--device", "cpu", "--dtype", "float32", "--no-tune"
     result = CliRunner().invoke(app, [*args, "--json", *path], catch_exceptions=False)
@@ -188,6 +189,8 @@ def test_a_random_model_has_parity_and_gets_warnings(path):
     assert 0 < report["memory"]["weights"] < report["memory"]["process"]
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_real_quantisation_has_parity_and_a_drift():
     pytest.importorskip("bitsandbytes")
     args = "doctor", "--model", str(tiny_folder()), "--device", "cpu", "--dtype", "bfloat16", "--no-tune"

@@ -184,6 +184,7 @@ def test_a_decider_that_goes_by_position_flips(pick, flipped):
     assert flips == [{"team": flipped}, {}, {"team": flipped}]
 
 
+@pytest.mark.hub
 def test_a_real_engine_gives_the_same_answers_in_batches(smol, monkeypatch):
     monkeypatch.setattr(run, "TIMED_CASES", 1)
     question = {"wet": {"type": "noul", "instructions": "Wet?"}}

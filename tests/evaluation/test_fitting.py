@@ -368,6 +368,7 @@ def test_the_bound_holds_in_simulation(wrong_at, risk_above, count, least_found)
     assert len(found) >= least_found * runs
 
 
+@pytest.mark.slow
 def test_the_bound_holds_for_the_file_that_is_written():
     model, runs = {"options": 3, "signal": 1.5, "scale": 0.5, "lean": [1, 0, -1]}, 40
     world, errors = answers(1000, 10_000, **model), []

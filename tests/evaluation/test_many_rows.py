@@ -144,6 +144,7 @@ def test_fits_of_one_question_are_numbered_past_names_that_are_taken():
     assert list(names) == ["q", "q (3)", "q (2)", "q (4)", "q (5)"]
 
 
+@pytest.mark.slow
 def test_the_benchmark_labels_its_files_and_runs_the_stand_in(tmp_path):
     benchmark.write_files(tmp_path, "usual", 12)
     assert [len(case.gold) for case in read_cases(tmp_path / "labelled.jsonl")] == [3] * 12

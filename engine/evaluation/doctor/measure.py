@@ -53,8 +53,9 @@ def check_model(name: str, options: dict[str, Any]) -> DoctorReport:
     gc.collect()  # so that the two models need not fit in memory together
     # A calibration holds only for the precision that it was fitted at.
     unquantized = {key: value for key, value in options.items() if key not in ("quantize", "calibration")}
+    unquantized["tune"] = False
     try:
-        with Engine.load(name, **unquantized | {"tune": False}) as plain:
+        with Engine.load(name, **unquantized) as plain:
             if plain.info.quantized:
                 report.drift_skipped = f"the checkpoint itself is in {plain.info.quantized}."
             else:

@@ -92,9 +92,8 @@ def cheapest_plans(
     """
     plans = []
     if reference_price is not None:
-        plans.append(
-            EscalationPlan(None, CurvePoint(math.inf, 1.0, 1.0), 1.0, reference_price, reference_price)
-        )
+        always = CurvePoint(threshold=math.inf, escalated=1.0, agreement=1.0)
+        plans.append(EscalationPlan(None, always, 1.0, reference_price, reference_price))
     for at, (rows, price) in enumerate(zip(candidates, prices, strict=True)):
         if plan := _cheapest_plan(at, Labelled.of(rows), price, reference_price, agreement):
             plans.append(plan)
@@ -117,12 +116,10 @@ def _cheapest_plan(
     step = bisect_left(curve, True, key=lambda point: least_agreement(point) >= agreement)
     if step == len(curve):
         return None
-    point = curve[step]
-    if not step:
-        return EscalationPlan(candidate, point._replace(threshold=0.0), least_agreement(point), price, price)
+    point, least = curve[step], least_agreement(curve[step])
+    if not step:  # the candidate agrees enough by itself
+        return EscalationPlan(candidate, point._replace(threshold=0.0), least, price, price)
     most_escalated = rate(tops < point.threshold, states).high or 1.0
     cost, most_cost = (price + share * (reference_price or 0) for share in (point.escalated, most_escalated))
     threshold = _roundest(curve[step - 1].threshold, point.threshold)
-    return EscalationPlan(
-        candidate, point._replace(threshold=threshold), least_agreement(point), cost, most_cost
-    )
+    return EscalationPlan(candidate, point._replace(threshold=threshold), least, cost, most_cost)
