@@ -19,6 +19,7 @@ from typer.main import get_command
 import engine
 from engine import Choice, Engine, ModelError, Noul, Score
 from engine.cli import main
+from engine.cli.commands import app
 from engine.cli.inputs.request import request_from_flags
 from engine.cli.render.ask import print_bars
 from engine.files import load_prompter
@@ -198,7 +199,7 @@ def test_compare_prints_both_wire_responses_in_order(forkscore, tiny):
 @pytest.mark.slow
 def test_no_command_drops_an_option_that_is_given_twice(forkscore):
     tried = set()
-    for name, command in get_command(engine.cli.app).commands.items():
+    for name, command in get_command(app).commands.items():
         for option in command.params:
             if option.param_type_name == "option" and not (option.multiple or option.is_flag):
                 flag = option.opts[0]

@@ -6,7 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from engine import BusyError, Score, SettingError
-from engine.cli import app
+from engine.cli.commands import app
 from engine.harness import Cascade, Gate, Receipts, Recorded, read_decisions
 from tests.support.scripted import HARM, RISKY, TEAM, Scripted
 

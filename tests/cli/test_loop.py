@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from engine import SettingError
-from engine.cli import app
+from engine.cli.commands import app
 from engine.harness import Calibration, Gate, open_decider, read_decisions
 from tests.support.scripted import RISKY
 from tests.support.serving import load_tiny, serving, tiny_engine, url

@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from engine import Engine
-from engine.cli import app
+from engine.cli.commands import app
 from engine.errors import ModelError, SettingError
 from engine.evaluation.doctor.measure import ask_probes, examine
 from engine.evaluation.doctor.probes import PROBES

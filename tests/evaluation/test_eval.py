@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from engine.cli import app
+from engine.cli.commands import app
 from engine.datafiles import progress
 from engine.errors import EngineError, SettingError, TooLongError
 from engine.evaluation import run
