@@ -5,12 +5,12 @@ from hashlib import sha256
 
 
 def digest(value: object) -> str:
-    """Key order counts, because it changes the prompt. Stored files depend on this exact form."""
+    """Hash a JSON value. Key order counts, as it does in a prompt. Stored files depend on this exact form."""
     return sha256(json.dumps(value, separators=(",", ":")).encode()).hexdigest()[:32]
 
 
 def wording_digest(kind: str, instructions: object, criteria: object) -> str:
-    """Identifies a question by what the model reads of it: not its id, or the way it was written down."""
+    """Hash what the model reads of a question, leaving out its id and the form in which it was given."""
     if kind == "noul":
         sides = criteria if isinstance(criteria, dict) else {}
         criteria = [sides.get("true"), sides.get("false")]

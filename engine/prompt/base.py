@@ -1,49 +1,56 @@
-"""What every way of writing prompts gives the engine."""
+"""What the built-in prompt and a checkpoint's own prompt have in common."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from engine.digest import digest
+from engine.options import MAX_REQUEST_TOKENS
+from engine.prompt.builder import Prompt, PromptBuilder
 from engine.prompt.raw import RawPrompter
-from engine.readout.answers import Correction
+from engine.prompt.state import opening
+from engine.prompt.tokenizing.encoder import SUSPECT_BYTES_PER_TOKEN, TextEncoder, memo_scope
+from engine.prompt.tokenizing.escaping import Escaper
 from engine.schema import Request
 
-
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    """The logits of `labels[i]` after `prefix + suffixes[i]` are one reading of a question."""
-
-    prefix: list[int]
-    suffixes: list[list[int]]  # none is empty
-    labels: list[list[int]]  # in the order of the question's own options, however the suffix lists them
-    suffix_counts: list[int]  # per question, how many consecutive suffixes are its own
-    corrections: list[Correction]  # per question
-    cache_points: list[
-        int
-    ]  # rising lengths of `prefix` that a later request is likely to share and then leave
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
 
 
-class PromptWriter(Protocol):
-    """Writes prompts for one model. Safe from many threads."""
+class PromptWriter(ABC):
+    """Turns requests into token ids for one model. Thread-safe."""
 
     version: str  # changes with anything that changes the prompts or the way they are read
-    preamble: int  # the tokens that every prompt starts with
-    raw: RawPrompter
+    preamble: int  # the number of tokens that every prompt starts with
 
-    def encode(self, request: Request, max_tokens: int = ..., *, scope: str = "") -> Prompt:
-        """Raises TooLongError as soon as a prompt is over the context, or the tree over `max_tokens`.
+    def __init__(self, tokenizer: "TokenizersBackend", escaper: Escaper, context: int) -> None:
+        self.context, self._tokenizer = context, tokenizer
+        self._encoder = TextEncoder(escaper, context)
+        self.raw = RawPrompter(tokenizer, escaper, self._encoder)
 
-        Calls in different scopes share no remembered text.
+    def encode(self, request: Request, max_tokens: int = MAX_REQUEST_TOKENS, *, scope: str = "") -> Prompt:
+        """Tokenise a request. Calls in different scopes share no memoised text.
+
+        Raises TooLongError as soon as one prompt is over the context, or the tree is over `max_tokens`.
         """
+        with memo_scope(scope):
+            # Serialising a huge state takes several copies of it, and its opening is usually proof enough.
+            start = opening(request.state, 2 * SUSPECT_BYTES_PER_TOKEN * self.context)
+            self._encoder.refuse_if_huge("The state", start)
+            return self._write(request, PromptBuilder(self.context, max_tokens))
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text the model reads, control tokens included."""
+        """The text that the model reads, control tokens included."""
+        return self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+
+    @abstractmethod
+    def _write(self, request: Request, builder: PromptBuilder) -> Prompt:
+        """Add every question's prompts to `builder`, and build the result."""
 
 
 def full_version(name: str, tokens: object) -> str:
-    """A prompt's name, and a hash of all else that decides its tokens."""
+    """A prompt's version: its name, and a hash of everything else that decides its tokens."""
     return f"{name}/{digest(tokens)[:12]}"
 
 

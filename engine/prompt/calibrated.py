@@ -10,12 +10,14 @@ from engine.schema.prompt_choices import DEFAULT_CHOICES
 
 
 class CalibratedPrompts:
+    """A calibration, and the prompter to use with it."""
+
     def __init__(self, prompter: PromptWriter, calibration: Calibration) -> None:
         self.prompter, self.calibration = prompter, calibration
         self._fitted_version = prompter.version  # of the prompt that its fitted questions get
         choices = calibration.prompt
         if isinstance(prompter, Prompter) and choices and choices != DEFAULT_CHOICES:
-            self.prompter, self._fitted_version = prompter.keeping(choices, calibration.applies_to)
+            self.prompter, self._fitted_version = prompter.with_choices(choices, calibration.applies_to)
 
     def require(self, setup: Setup, sampled_revision: Callable[[], str]) -> None:
         """Raise SettingError unless the calibration was fitted on this model, precision and prompt.

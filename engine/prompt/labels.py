@@ -4,27 +4,30 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from string import ascii_letters
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from engine.prompt.tokenizing.encoder import TextEncoder
-from engine.prompt.tokenizing.memo import memoized
+from engine.prompt.tokenizing.encoder import TextEncoder, memoized
 
 MAX_LETTERED = 26
-NAME_CHARS = 128  # of a name, searched for words
+NAME_CHARS = 128  # how much of a name is searched for words
 MEMO_WORDS = 16_384
 
-_WORD = re.compile(r"[A-Z]?[a-z]{2,}(?![^\W\d_A-Z])|[^\W\d_]{2,}")  # the first form parts camelCase
+_WORD = re.compile(r"[A-Z]?[a-z]{2,}(?![^\W\d_A-Z])|[^\W\d_]{2,}")  # the first form splits camelCase
+_YES_NO = (("yes", "no"), ("true", "false"))
 
 
 class Label(NamedTuple):
+    """What stands before an option in the list, and the one token that spells it in a reply."""
+
     text: str
     token: int
 
 
 class Labeller:
-    """Safe from many threads."""
+    """Finds one-token labels in a model's vocabulary. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, letters: Mapping[int, str]) -> None:
         self.letters = [Label(text, token) for token, text in letters.items()]
@@ -64,13 +67,25 @@ class Labeller:
         return [labels[at] for at in range(len(names))]
 
     def _find_start(self, word: str) -> Label | None:
-        """The word's first token, unless that is too short to be a sign of it."""
+        """The word's first token, unless that is too short to identify the word."""
         token = self._first_token(word)
         text = self._tokenizer.decode([token]).strip()
         return Label(text, token) if len(text) > 1 and word.startswith(text) else None
 
     def _first_token(self, text: str) -> int:
         return next(self._encoder.encode([" " + text[:NAME_CHARS]]))[0]
+
+
+def yes_index(keys: Sequence[str]) -> int | None:
+    """The index of the yes, if the keys are just yes and no, or true and false."""
+    lowered = tuple(key.lower() for key in keys) if len(keys) == 2 else ()
+    return 0 if lowered in _YES_NO else 1 if lowered[::-1] in _YES_NO else None
+
+
+def own_letters(keys: Sequence[str]) -> dict[int, str]:
+    """The capital of each key that is a single letter, by index. Empty if two keys have the same capital."""
+    letters = {at: key.upper() for at, key in enumerate(keys) if len(key) == 1 and key in ascii_letters}
+    return letters if len(set(letters.values())) == len(letters) else {}
 
 
 def _words(name: str) -> list[str]:

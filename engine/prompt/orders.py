@@ -1,5 +1,14 @@
 """The orders in which a question's options are listed."""
 
+import re
+from collections.abc import Sequence
+
+_CATCH_ALL = re.compile(
+    r"(none|neither) of ((the )?above|these|them|those)"
+    r"|others?|(something|anything) else|out of scope|no match"
+)
+_SEPARATORS = str.maketrans("_-", "  ")
+
 
 def option_orders(kind: str, options: int, wanted: int, *, last: int | None = None) -> list[tuple[int, ...]]:
     """At most `wanted` distinct orders, each the options' indices from the top of the list down.
@@ -16,3 +25,13 @@ def option_orders(kind: str, options: int, wanted: int, *, last: int | None = No
         orders = [(given[start:] + given[:start])[::step] for start in starts for step in (1, -1)]
     end = () if last is None else (last,)
     return [order + end for order in dict.fromkeys(orders)][:wanted]
+
+
+def catch_all_index(keys: Sequence[str]) -> int | None:
+    """The index of the one key that stands for whatever two or more others do not cover.
+
+    A bare `none` does not count: it is as often a level, as in none, low, high.
+    """
+    plain = (key.lower().translate(_SEPARATORS).strip(" .") for key in keys)
+    found = [at for at, key in enumerate(plain) if _CATCH_ALL.fullmatch(key)]
+    return found[0] if len(found) == 1 and len(keys) > 2 else None

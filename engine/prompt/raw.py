@@ -7,47 +7,38 @@ from jinja2 import TemplateError
 from tokenizers import Encoding
 
 from engine.errors import RequestError
-from engine.prompt.template import added_bos, control_tokens, render_chat, with_bos
+from engine.prompt.template import added_bos, render_chat, with_bos
 from engine.prompt.tokenizing.encoder import ANCHOR, TextEncoder
+from engine.prompt.tokenizing.escaping import Escaper
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
-_FIRST_SURROGATE = 0xD800
-
 
 class RawPrompter:
-    """Safe from many threads."""
+    """Tokenises prompts for `Engine.next_token_logits` and the completion routes. Thread-safe."""
 
-    def __init__(self, tokenizer: "TokenizersBackend", encoder: TextEncoder, context: int) -> None:
-        self._tokenizer, self._encoder, self._context = tokenizer, encoder, context
+    def __init__(self, tokenizer: "TokenizersBackend", escaper: Escaper, encoder: TextEncoder) -> None:
+        self._tokenizer, self._escaper, self._encoder = tokenizer, escaper, encoder
         self._backend = tokenizer.backend_tokenizer
         self.vocab: int = self._backend.get_vocab_size()  # a model's head may have further, unused rows
         self._bos = added_bos(tokenizer)
         self._anchor = self._tokenize(ANCHOR).ids
-        # The unknown token too, because in many vocabularies it doubles as the end of a text.
-        controls = filter(None, [*control_tokens(tokenizer), tokenizer.unk_token])
-        self._controls = {self._backend.token_to_id(text): text for text in controls}
-        # While the template runs, lone surrogates stand in for the users' characters that could open a
-        # control token. Valid text has none of its own, so what is left can only be the template's.
-        openers = {ord(text[0]) for text in self._controls.values()}
-        self._mask = {opener: _FIRST_SURROGATE + index for index, opener in enumerate(openers)}
-        self._unmask = {stand_in: opener for opener, stand_in in self._mask.items()}
 
     def text(self, prompt: str) -> list[int]:
-        """Control tokens count here: the caller has applied a template already."""
+        """Tokenise a prompt with its control tokens, for a caller who has already applied a template."""
         return with_bos(self._tokenize(prompt).ids, self._bos)
 
     def chat(self, turns: Sequence[tuple[str, str]]) -> list[int]:
-        """Turns of (role, content). Control tokens come only from the template."""
-        masked = self._render(turns)
-        text = masked.translate(self._unmask)
+        """Render and tokenise (role, content) turns. Control tokens come only from the template."""
+        masked, controls = self._render(turns), self._escaper.masked
+        text = self._escaper.unmask(masked)
         encoding = self._tokenize(text)
         ids: list[int] = []
         run: list[int] = []  # the tokens since the template's last control token, which ended at `since`
         since = 0
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self._controls and self._controls[token] in masked[start:end]:
+            if token in controls and controls[token] in masked[start:end]:
                 ids += [*self._as_plain(run, text[since:start]), token]
                 run, since = [], end
             else:
@@ -65,17 +56,17 @@ class RawPrompter:
     def _render(self, turns: Sequence[tuple[str, str]]) -> str:
         if self._tokenizer.chat_template is None:
             raise RequestError("This model has no chat template; send a plain prompt.")
-        self._encoder.refuse_if_huge("The chat", ["".join(content for _, content in turns)], self._context)
-        masked = [(role, content.translate(self._mask)) for role, content in turns]
+        self._encoder.refuse_if_huge("The chat", "".join(content for _, content in turns))
+        masked = [(role, self._escaper.mask(content)) for role, content in turns]
         try:
             return render_chat(self._tokenizer, masked)
         except TemplateError as error:
             raise RequestError(f"The model's chat template refuses these messages: {error}") from None
 
     def _as_plain(self, ids: list[int], text: str) -> list[int]:
-        return ids if self._controls.keys().isdisjoint(ids) else next(self._encoder.encode([text]))
+        return ids if self._escaper.masked.keys().isdisjoint(ids) else next(self._encoder.encode([text]))
 
     def _tokenize(self, text: str) -> Encoding:
-        self._encoder.refuse_if_huge("The prompt", [text], self._context)
+        self._encoder.refuse_if_huge("The prompt", text)
         # As a batch, because `encode` holds the GIL.
         return self._backend.encode_batch([text], add_special_tokens=False)[0]

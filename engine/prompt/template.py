@@ -1,7 +1,8 @@
-"""The constant tokens around a request, from the model's chat template."""
+"""The model's chat template: rendering it, and the constant tokens that it puts around a request."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import product
 from string import ascii_lowercase as LOWER
 from string import ascii_uppercase as UPPER
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Self
 from jinja2 import TemplateError
 
 from engine.errors import ModelError
-from engine.prompt.date import with_fixed_date
 from engine.prompt.tokenizing.encoder import ANCHOR
+from engine.prompt.tokenizing.escaping import control_tokens
 from engine.prompt.wording import EVIDENCE, KEYWORD_CUE, SYSTEM
 from engine.schema import MAX_OPTIONS
 from engine.schema.prompt_choices import PromptChoices
@@ -25,6 +26,22 @@ _LABELS = [
     for alphabets in [(UPPER,), (UPPER, UPPER), (LOWER,), (UPPER, LOWER), (LOWER, LOWER)]
     for letters in product(*alphabets)
 ]
+
+# Templates see a fixed date, so that a prompt is the same on every day.
+_DATE = datetime(2026, 1, 1, 12)
+# The words are written out, because `strftime` would follow the locale.
+_DIRECTIVES = {f"%{letter}": _DATE.strftime(f"%{letter}") for letter in "YymdHIMSFT"}
+_DIRECTIVES |= {
+    "%B": "January",
+    "%b": "Jan",
+    "%A": "Thursday",
+    "%a": "Thu",
+    "%p": "PM",
+    "%-d": "1",
+    "%-m": "1",
+}
+_FILTERS = "".join(f" | replace({directive!r}, {value!r})" for directive, value in _DIRECTIVES.items())
+_DATE_MACRO = "{% macro strftime_now(format) %}{{ format" + _FILTERS + " }}{% endmacro +%}"
 
 
 @dataclass(frozen=True)
@@ -42,8 +59,11 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Template:
-    """A prompt is `head`, the state, one question, and an ending."""
+class TemplateTokens:
+    """The constant parts of the built-in prompt, which is `head`, the state, one question and an ending.
+
+    The fields' names and values are hashed into the prompt's version.
+    """
 
     head: list[int]
     answer: Ending  # a label comes next
@@ -72,15 +92,6 @@ class Template:
         )
 
 
-def control_tokens(tokenizer: "TokenizersBackend") -> list[str]:
-    """Added tokens other than the unknown token and plain words or runs of white space."""
-    return [
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        if (token.special or token.content.startswith(("<", "["))) and token.content != tokenizer.unk_token
-    ]
-
-
 def _around_request(tokenizer: "TokenizersBackend") -> tuple[str, str]:
     user = EVIDENCE + _SLOT
     folded = f"{SYSTEM}\n\n{user}"
@@ -97,7 +108,7 @@ def _around_request(tokenizer: "TokenizersBackend") -> tuple[str, str]:
     if len(rest) != 1 or not before.endswith(EVIDENCE):
         raise ModelError("The chat template does not write the user's message once and unchanged.")
     after = rest[0]
-    if after.rfind("<think>") > after.rfind("</think>"):
+    if leaves_think_open(after):
         raise ModelError(
             "The chat template leaves <think> open with thinking off, so the next token is not an answer. "
             "Use a checkpoint that can answer without thinking."
@@ -106,7 +117,7 @@ def _around_request(tokenizer: "TokenizersBackend") -> tuple[str, str]:
 
 
 def render_chat(tokenizer: "TokenizersBackend", turns: Iterable[tuple[str, str]]) -> str:
-    """Turns of (role, content), up to where the assistant answers without thinking."""
+    """Render (role, content) turns, up to where the assistant answers without thinking."""
     messages = [{"role": role, "content": content} for role, content in turns]
     template = with_fixed_date(tokenizer.get_chat_template())
     return str(
@@ -120,6 +131,15 @@ def render_chat(tokenizer: "TokenizersBackend", turns: Iterable[tuple[str, str]]
     )
 
 
+def with_fixed_date(template: str) -> str:
+    """Override `strftime_now` with a macro, since transformers will not pass a template a function."""
+    return _DATE_MACRO + template if "strftime_now" in template else template
+
+
+def leaves_think_open(text: str) -> bool:
+    return text.rfind("<think>") > text.rfind("</think>")
+
+
 def added_bos(tokenizer: "TokenizersBackend") -> int | None:
     """The token that the tokenizer puts before a text, if any."""
     first = tokenizer.encode(ANCHOR)[0]
@@ -127,7 +147,7 @@ def added_bos(tokenizer: "TokenizersBackend") -> int | None:
 
 
 def with_bos(ids: list[int], bos: int | None) -> list[int]:
-    """With one BOS when the tokenizer, the text or both ask for it."""
+    """Put `bos` before the ids, unless it is None or already there."""
     return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
 

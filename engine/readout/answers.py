@@ -23,9 +23,10 @@ class Correction(NamedTuple):
     catch_all_bias: float = 0
 
     def apply(self, logits: list[float]) -> list[float]:
-        """A weak model shows that no option fits by wavering among them, and not by choosing the catch-all.
+        """Divide by the temperature, and add the catch-all's bias.
 
-        So the catch-all gains its whole bias when the other options tie, and none when one of them is sure.
+        When no option fits, a weak model wavers among them instead of choosing the catch-all. So the
+        catch-all gains its whole bias when the other options tie, and none when one of them is certain.
         """
         logits = [logit / self.temperature for logit in logits]
         if (at := self.catch_all) is not None:
@@ -40,7 +41,7 @@ def read_answers(
     corrections: Sequence[Correction] | None = None,
     calibration: Calibration | None = None,
 ) -> dict[str, Answer]:
-    """`logits[i]` is `[readings][options]` for question `i`, in option order; a noul's is (yes, no)."""
+    """Average each question's label rows into an answer. `logits[i]` is [rows, options], yes before no."""
     answers: dict[str, Answer] = {}
     corrections = corrections or [Correction()] * len(questions)
     for (name, question), rows, correction in zip(questions.items(), logits, corrections, strict=True):
@@ -60,6 +61,7 @@ def read_answers(
 
 
 def softmax(logits: list[float]) -> list[float]:
+    """Probabilities from logits, as Python floats."""
     top = max(logits)
     weights = [math.exp(logit - top) for logit in logits]
     total = sum(weights)
@@ -86,7 +88,7 @@ def _choice(question: Choice, probabilities: list[float]) -> ChoiceAnswer:
 
 
 def _confidence(probabilities: list[float]) -> float:
-    """Of a choice: 0 when all options tie, and 1 when one is certain."""
+    """A choice's confidence: 0 when all options tie, and 1 when one is certain."""
     n = len(probabilities)
     return _clamp((n * max(probabilities) - 1) / (n - 1)) if n > 1 else 1.0
 

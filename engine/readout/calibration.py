@@ -48,7 +48,7 @@ class _Stored(BaseModel):
 
 
 class Entry(_Stored):
-    """What holds for one wording. Its temperature replaces that of its type and size."""
+    """The fit for one wording of a question. Its temperature replaces the one for its type and size."""
 
     id: str  # only for people who read the file
     temperature: _Temperature
@@ -76,6 +76,7 @@ class Calibration(_Stored):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
+        """Read a file of this version or an earlier one. Raises SettingError if it is not valid."""
         calibration = cls._read(path)
         if calibration.version_1_temperatures:
             listed = ", ".join(repr(entry.id) for entry in calibration.questions.values())
@@ -112,20 +113,20 @@ class Calibration(_Stored):
 
     @cached_property
     def digest(self) -> str:
-        """Of what changes the probabilities. Replies carry it as `x_calibration`."""
+        """A hash of all that changes the probabilities. Replies carry it as `x_calibration`."""
         entries = [(wording, [entry.temperature, entry.bias]) for wording, entry in self.questions.items()]
         return digest([sorted(self.temperatures.items()), sorted(entries)])
 
     @cached_property
     def by_digest(self) -> "dict[str, Calibration]":
-        """For each digest under which this file's answers can have been logged, what was applied to them."""
+        """Each digest that a reply under this file can carry, and the calibration that was applied to it."""
         applied = [self]
         if self.version_1_temperatures:
             applied.append(self._with(temperatures=self.version_1_temperatures))
         return {calibration.digest: calibration for calibration in applied}
 
     def with_wordings(self, questions: Mapping[str, Question]) -> Self:
-        """Give a version 1 file's type temperatures to the questions, by id, whose labels fitted them."""
+        """A copy that applies a version 1 file's temperatures to `questions`, which they were fitted on."""
         temperatures = self.version_1_temperatures or {}
         entries = {
             wording_hash(question): Entry(id=name, temperature=temperatures[_kind(question)])
@@ -213,7 +214,7 @@ class Calibration(_Stored):
         return entry.threshold if entry else None
 
     def _with(self, **changes: object) -> Self:
-        """Unlike `model_copy`, this drops the cached digest."""
+        """A changed copy. Unlike `model_copy`, it drops the cached digest."""
         return self.model_validate(self.model_dump(exclude={"version_1_temperatures"}) | changes)
 
     def _scaling(self, wording: str, question_type: str, options: int) -> tuple[float, list[float]]:

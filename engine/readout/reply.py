@@ -21,7 +21,7 @@ def read_reply(
     setup: Setup,
     usage: Usage,
 ) -> Response:
-    """rows: each suffix's label logits. suffix_counts: how many consecutive rows each question has."""
+    """Build the response from each suffix's label logits. Question `i` has `suffix_counts[i]` of the rows."""
     rest = iter(rows)
     logits = [list(islice(rest, count)) for count in suffix_counts]
     answers = read_answers(questions, logits, corrections, calibration)

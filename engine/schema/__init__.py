@@ -82,14 +82,14 @@ def too_deep(limit: int) -> PydanticCustomError:
 
 
 def _at_most(limit: int, items: object) -> object:
-    """pydantic's own check comes last, when it has already collected an error for every bad item."""
+    """Check the length first. pydantic checks it last, after collecting an error for every bad item."""
     if isinstance(items, Mapping | list) and len(items) > limit:
         raise PydanticCustomError("too_long", f"There should be at most {limit} items, not {len(items)}")
     return items
 
 
 def few_fields(value: object) -> object:
-    """For an object whose unknown fields are errors."""
+    """Refuse an object with many fields at once, where pydantic would report each unknown one."""
     return _at_most(MAX_REPORTED_ERRORS, value)
 
 
@@ -176,6 +176,7 @@ Question = Noul | Choice | Score
 
 
 def wording_hash(question: Question) -> str:
+    """The hash by which calibrations and receipts identify a question, whatever its id."""
     return wording_digest(question.type, question.instructions, question.criteria)
 
 
@@ -249,7 +250,7 @@ def parse_request(value: object) -> Request:
 
 
 def validate(kind: type[_ModelT], value: object, bounds: Bounds = DEFAULT_BOUNDS) -> _ModelT:
-    """Raises InvalidRequest, which unlike pydantic's error is short and holds none of the input's values."""
+    """Validate, or raise InvalidRequest. Unlike pydantic's error it is short, and quotes no input values."""
     try:
         return kind.model_validate(value, context=bounds)
     except ValidationError as error:
@@ -302,7 +303,7 @@ _AnswerT = TypeVar("_AnswerT", bound=Answer)
 
 
 def probabilities_of(answer: Answer) -> dict[str, float]:
-    """By the names that `option_keys` gives."""
+    """An answer's probabilities, by the names that `option_keys` gives."""
     if answer.type == "noul":
         return {"yes": answer.noul, "no": 1 - answer.noul}
     return {str(key): probability for key, probability in answer.probabilities.items()}
@@ -336,7 +337,7 @@ class Response(_Reply):
 
     @model_validator(mode="after")
     def _flag_answers(self) -> Self:
-        """Other deciders, and stored replies, may have only the reply's flag."""
+        """Copy `x_calibrated` to the answers: other deciders and stored replies may set it only here."""
         if self.x_calibrated:
             for name, answer in self.answers.items():
                 if "x_calibrated" not in answer.model_fields_set:
@@ -345,14 +346,17 @@ class Response(_Reply):
 
     @property
     def nouls(self) -> dict[str, NoulAnswer]:
+        """The answers to noul questions, by id."""
         return self._only(NoulAnswer)
 
     @property
     def choices(self) -> dict[str, ChoiceAnswer]:
+        """The answers to choice questions, by id."""
         return self._only(ChoiceAnswer)
 
     @property
     def scores(self) -> dict[str, ScoreAnswer]:
+        """The answers to score questions, by id."""
         return self._only(ScoreAnswer)
 
     def _only(self, kind: type[_AnswerT]) -> dict[str, _AnswerT]:

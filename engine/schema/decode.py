@@ -7,11 +7,12 @@ from engine.schema import MAX_DEPTH, MAX_QUOTED_CHARS, InvalidRequest, Request, 
 
 
 def decode_request(data: bytes) -> Request:
+    """Parse and check a request. Raises InvalidRequest."""
     return parse_request(decode_json(data))
 
 
 def decode_json(data: bytes, depth: int = MAX_DEPTH, encoding: str | None = None) -> Any:
-    """With no `encoding`, UTF-8, UTF-16 and UTF-32 are told apart."""
+    """Parse JSON, or raise InvalidRequest. With no `encoding`, it detects UTF-8, UTF-16 and UTF-32."""
     if not data or data.isspace():
         raise _invalid("json_invalid", "Input is empty; it should be a JSON object")
     try:

@@ -1,11 +1,10 @@
-"""Failures as the wire contract spells them."""
+"""Exceptions as the wire contract's status codes and bodies."""
 
 import json
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import BaseModel
-from starlette.exceptions import HTTPException
-from starlette.responses import Response
 
 from engine.errors import (
     BusyError,
@@ -16,6 +15,9 @@ from engine.errors import (
     UnavailableError,
 )
 from engine.schema import InvalidRequest
+
+if TYPE_CHECKING:
+    from starlette.responses import Response
 
 RETRY_AFTER_SECONDS = 1
 
@@ -29,6 +31,8 @@ class Fault(BaseModel):
 
 
 class Reason(BaseModel):
+    """`error_type` is for programs, and `message` is for people."""
+
     error_type: str
     message: str
 
@@ -55,7 +59,27 @@ class Refusal(EngineError):
         self.headers = headers
 
 
-def error_response(error: Exception) -> Response:
+class WireError(NamedTuple):
+    """An error as it is sent, in no web framework's types."""
+
+    status: int
+    body: bytes  # a `Failure`, as JSON
+    headers: Mapping[str, str] | None
+
+
+def error_response(error: Exception) -> "Response":
+    """`wire_error` as a Starlette response. It also covers Starlette's own exceptions."""
+    from starlette.exceptions import HTTPException
+    from starlette.responses import Response
+
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, error.detail, headers=error.headers)
+    status, body, headers = wire_error(error)
+    return Response(body, status, headers, media_type="application/json")
+
+
+def wire_error(error: Exception) -> WireError:
+    """The status, body and headers that report an exception to a client."""
     match error:
         case InvalidRequest():
             located = [detail | {"loc": ["body", *detail["loc"]]} for detail in error.details]
@@ -72,19 +96,16 @@ def error_response(error: Exception) -> Response:
             return _typed(503, "unavailable", "the model is stopped or has failed; see the log")
         case Refusal():
             return _typed(error.status, error.error_type, str(error), error.headers)
-        case HTTPException():
-            return _typed(error.status_code, "api_usage_error", error.detail, error.headers)
         case EngineError():
             return _typed(500, "server_error", str(error))
         case _:
             return _typed(500, "server_error", "the server failed; its log has this request's id")
 
 
-def _typed(status: int, error_type: str, message: str, headers: Mapping[str, str] | None = None) -> Response:
+def _typed(status: int, error_type: str, message: str, headers: Mapping[str, str] | None = None) -> WireError:
     return _reply(status, Reason(error_type=error_type, message=message), headers)
 
 
-def _reply(status: int, detail: list[Fault] | Reason, headers: Mapping[str, str] | None = None) -> Response:
+def _reply(status: int, detail: list[Fault] | Reason, headers: Mapping[str, str] | None = None) -> WireError:
     # ASCII escapes, because a message can quote a lone surrogate, which UTF-8 cannot carry.
-    body = json.dumps(Failure(detail=detail).model_dump())
-    return Response(body, status, headers, media_type="application/json")
+    return WireError(status, json.dumps(Failure(detail=detail).model_dump()).encode(), headers)

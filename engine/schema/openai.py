@@ -68,6 +68,8 @@ def _joined_parts(content: object) -> object:
 
 
 class Message(BaseModel):
+    """One turn of a chat."""
+
     # A field such as tool_calls would otherwise be dropped, and never reach the model.
     model_config = ConfigDict(extra="forbid")
 
@@ -92,6 +94,8 @@ class ChatRequest(_OneToken):
 
 
 class TokenUsage(BaseModel):
+    """The tokens that a completion read and gave."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -110,6 +114,8 @@ class _Reply(BaseModel):
 
 
 class CompletionLogprobs(BaseModel):
+    """Parallel lists with one item each, for the one token."""
+
     tokens: list[str]
     token_logprobs: list[float]
     top_logprobs: list[dict[str, float]]
@@ -117,34 +123,48 @@ class CompletionLogprobs(BaseModel):
 
 
 class CompletionChoice(_Choice):
+    """`text` is the likeliest next token."""
+
     text: str
     logprobs: CompletionLogprobs | None
 
 
 class Completion(_Reply):
+    """The reply to a completion request."""
+
     object: Literal["text_completion"] = "text_completion"
     choices: list[CompletionChoice]
 
 
 class Alternative(BaseModel):
+    """A candidate for the next token."""
+
     token: str
     logprob: float
     bytes: None = None
 
 
 class ChosenToken(Alternative):
+    """The likeliest next token, with the top candidates."""
+
     top_logprobs: list[Alternative]
 
 
 class ChatLogprobs(BaseModel):
+    """`content` has one item, for the one token."""
+
     content: list[ChosenToken]
 
 
 class ChatChoice(_Choice):
+    """`message` holds the likeliest next token."""
+
     message: Message
     logprobs: ChatLogprobs | None
 
 
 class ChatCompletion(_Reply):
+    """The reply to a chat request."""
+
     object: Literal["chat.completion"] = "chat.completion"
     choices: list[ChatChoice]

@@ -10,9 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class PromptChoices(BaseModel):
+    """One version of the built-in prompt. Calibration files store these fields by name."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    version: int  # opens a setup's `prompt`
+    version: int  # a setup's `prompt` starts with it
     cue: str  # opens the reply to a lettered list
     yes_no_cue: str  # opens the reply to a yes/no question; if empty, Yes and No are a lettered list
     read_names: bool  # whether the first word of each key is read beside its letter
@@ -49,5 +51,5 @@ DEFAULT_CHOICES = _VERSIONS[-1]
 
 
 def choices_named(prompt: str) -> PromptChoices | None:
-    """Those behind a setup's `prompt`. None for a checkpoint's own prompt, or a later release's."""
+    """The choices that a setup's `prompt` names. None for a checkpoint's own prompt, or a later release's."""
     return next((choices for choices in _VERSIONS if prompt.startswith(f"{choices.version}/")), None)

@@ -20,6 +20,8 @@ from engine.schema import probabilities_of
 from engine.schema.prompt_choices import DEFAULT_CHOICES
 from tests.conftest import SMOL
 
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
+
 STORED = Path(__file__).parents[1] / "stored"
 OLD = STORED / "calibration-1-built-in.json"
 RELEASED = json.loads((STORED / "calibration-1-answers.json").read_bytes())

@@ -98,6 +98,7 @@ def save_lora(base, folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["template", "no template", "hybrid", "subfolder", "adapter"])
 def test_answers_equal_those_of_the_pipeline(checkpoints, base, tmp_path, layout):
     pytest.importorskip("transformers.decision")
@@ -183,6 +184,7 @@ def test_refusals_come_before_any_weights(fake_hub, base, files, reason):
 
 
 @pytest.mark.parametrize("generic", [False, True])
+@pytest.mark.slow
 def test_a_model_that_cannot_fit_is_not_downloaded(fake_hub, base, monkeypatch, generic):
     size = (base / "model.safetensors").stat().st_size
     monkeypatch.setattr(fit, "free_bytes", lambda *_, **__: 0.8 * size)
@@ -300,6 +302,7 @@ def test_only_what_is_needed_is_fetched(fake_hub, base, trusted):
         ModelFiles.find("org/base", "org/none")
 
 
+@pytest.mark.hub
 def test_a_cached_model_is_found_in_silence(capfd):
     hub.Repo.open(SMOL).fetch(["model.safetensors"])
     capfd.readouterr()

@@ -14,7 +14,7 @@ from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError, RequestError, TooLongError
 from engine.files import ModelFiles
 from engine.prompt import Prompter, wording
-from engine.prompt.tokenizing import encoder, seams
+from engine.prompt.tokenizing import cuts, encoder
 from engine.prompt.tokenizing.tokenizer import load_tokenizer
 from engine.schema import Choice, Noul, Request, Score
 from engine.tokens import TokenTree
@@ -73,7 +73,14 @@ def llama(tmp_path_factory):
     return Model.load(save(tmp_path_factory.mktemp("llama"), sentencepiece(), INST))
 
 
-@pytest.fixture(scope="module", params=["qwen", "smol", "llama"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("qwen", marks=pytest.mark.hub),
+        pytest.param("smol", marks=pytest.mark.hub),
+        "llama",
+    ],
+)
 def model(request):
     return request.getfixturevalue(request.param)
 
@@ -106,6 +113,7 @@ def random_question(rng):
     )
 
 
+@pytest.mark.hub
 def test_the_exact_prompt(qwen):
     question = Choice(instructions="Who comes?", criteria={"pipes": {"for": "taps"}, " roof": None})
     assert qwen.text({"z": "água", "a": None}, question) == (
@@ -129,12 +137,13 @@ def test_the_exact_prompt(qwen):
         (Score(instructions=["How wet?"], criteria=["dry", ["damp"]]), '["How wet?"]\nA. ["damp"]\nB. dry'),
     ],
 )
+@pytest.mark.hub
 def test_how_each_question_type_is_written(smol, question, block):
     assert f"# Criterion\n{block}<|im_end|>" in smol.text("", question)
 
 
 def test_pieces_equal_the_whole_text_tokenised_at_once(model, monkeypatch):
-    monkeypatch.setattr(seams, "PIECE_CHARS", 1)  # cut at every seam
+    monkeypatch.setattr(cuts, "PIECE_CHARS", 1)  # cut at every safe place
     rng = random.Random(0)
     for _ in range(400):
         text = noise(rng, 40)
@@ -144,6 +153,7 @@ def test_pieces_equal_the_whole_text_tokenised_at_once(model, monkeypatch):
         assert ids == model.whole(model.prompter.decode(ids))
 
 
+@pytest.mark.hub
 def test_a_long_state_is_neither_cut_nor_changed(smol):
     rng = random.Random(1)
     state = "".join(rng.choices(AWKWARD[:-1], k=5000))  # SmolLM2 has no token for some control bytes
@@ -184,6 +194,7 @@ def test_a_prompt_does_not_depend_on_ids_siblings_order_or_history(model):
             ids.clear()  # a caller's edits must not reach later prompts
 
 
+@pytest.mark.hub
 def test_threads_agree_while_the_memo_turns_over(smol, monkeypatch):
     states = [f"state {i % 7} " * 80 for i in range(200)]
     expected = [smol.ids(state) for state in states]
@@ -232,6 +243,7 @@ def test_every_field_reaches_the_model_in_order(model, state):
     assert f"# Evidence\n{json.dumps(state)}\n\n" in model.text(state)
 
 
+@pytest.mark.hub
 def test_keys_that_differ_are_written_differently(qwen):
     criteria = [{key: None} for key in ["A", "a", " A", "A ", "A\n", '" A"', "", '""', "A: b"]] + [{"A": "b"}]
     assert len({qwen.text("", Choice(criteria=each)) for each in criteria}) == 10
@@ -269,6 +281,7 @@ def test_one_bos_where_expected(tmp_path, template, adds_bos, count):
         ("qwen2_5", ""),
     ],
 )
+@pytest.mark.hub
 def test_qwens_own_chat_templates(qwen, request, monkeypatch, name, opening):
     template = published_template(request.config.cache.mkdir("qwen"), name)
     monkeypatch.setattr(qwen.tokenizer, "chat_template", template)
@@ -289,6 +302,7 @@ def test_qwens_own_chat_templates(qwen, request, monkeypatch, name, opening):
     assert_controls_come_only_from_the_template(model)
 
 
+@pytest.mark.hub
 def test_qwens_template_that_always_thinks_is_refused(qwen, request, monkeypatch):
     template = published_template(request.config.cache.mkdir("qwen"), "qwen3_thinking_2507")
     monkeypatch.setattr(qwen.tokenizer, "chat_template", template)
@@ -344,6 +358,7 @@ def test_the_limit_is_the_state_and_the_longest_question_in_tokens(model, state)
 
 
 @pytest.mark.parametrize("unit", ["rain ", "x", "雨"])
+@pytest.mark.hub
 def test_enormous_text_is_refused_without_tokenising_it(qwen, unit, tokenised):
     text = unit * (20_000_000 // len(unit))
     with pytest.raises(TooLongError, match="The state"):
@@ -357,6 +372,7 @@ def test_enormous_text_is_refused_without_tokenising_it(qwen, unit, tokenised):
     assert sum(tokenised) < len(text) / 10
 
 
+@pytest.mark.hub
 def test_an_enormous_state_is_refused_without_copying_it(smol):
     request = Request(state={"log": ["rain " * 4_000_000]}, questions={"q": WET})
     tracemalloc.start()
@@ -367,6 +383,7 @@ def test_an_enormous_state_is_refused_without_copying_it(smol):
     assert peak < 5_000_000
 
 
+@pytest.mark.hub
 def test_the_limit_on_distinct_tokens_is_exact(smol):
     rng = random.Random(4)
     for _ in range(30):
@@ -379,6 +396,7 @@ def test_the_limit_on_distinct_tokens_is_exact(smol):
             smol.prompter.encode(request, distinct - 1)
 
 
+@pytest.mark.hub
 def test_questions_past_that_limit_are_not_tokenised(smol, tokenised):
     questions = {f"q{i}": Noul(instructions=f"{i} wet " * 500) for i in range(1024)}
     with pytest.raises(TooLongError, match="distinct tokens"):
@@ -398,30 +416,31 @@ POLICY = "Refunds need a receipt.\n" * 40
     ],
     ids=["object", "list", "text"],
 )
-def test_a_grown_conversation_shares_all_up_to_the_last_mark(model, shape):
+def test_a_grown_conversation_shares_all_up_to_the_last_cache_point(model, shape):
     rng = random.Random(3)
     turns = [{"role": "user", "content": f"{noise(rng, 90)} so {noise(rng, 1)}"} for _ in range(25)]
     prompts = [model.encode(shape(turns[:count])) for count in range(1, 26)]
     for earlier, later in pairwise(prompts):
-        mark = earlier.cache_points[-1]
-        assert later.prefix[:mark] == earlier.prefix[:mark]
-        assert len(model.prompter.decode(earlier.prefix[mark:])) < 20 + len(wording.CRITERION)
+        point = earlier.cache_points[-1]
+        assert later.prefix[:point] == earlier.prefix[:point]
+        assert len(model.prompter.decode(earlier.prefix[point:])) < 20 + len(wording.CRITERION)
 
 
-def test_large_fields_are_marked_at_their_ends(model):
+def test_large_fields_end_in_cache_points(model):
     def encode(turns, tool):
         return model.encode({"id": 1, "policy": POLICY, "turns": ["hello there"] * turns, "tool": tool})
 
     first, other = encode(60, "ls"), encode(61, "rm")
     _, turns, end = first.cache_points
-    texts = [model.prompter.decode(first.prefix[:mark]) for mark in first.cache_points]
+    texts = [model.prompter.decode(first.prefix[:point]) for point in first.cache_points]
     assert texts[0].count("Refunds") == 40 and "turns" not in texts[0]
     assert texts[1].count("hello") == 60 and "tool" not in texts[1]
     assert first.prefix[:turns] == other.prefix[:turns]
     assert first.prefix[:end] != other.prefix[:end]
 
 
-def test_marks_are_few_rising_and_inside_the_prefix(qwen):
+@pytest.mark.hub
+def test_cache_points_are_few_rising_and_inside_the_prefix(qwen):
     prompt = qwen.encode({f"field{i}": POLICY for i in range(10)})
     assert len(prompt.cache_points) == 4
     assert all(a < b for a, b in pairwise([0, *prompt.cache_points, len(prompt.prefix)]))

@@ -23,7 +23,7 @@ def load(folder):
     return Prompter(tokenizer, 8192).raw, tokenizer
 
 
-@pytest.fixture(scope="module", params=["smol", *KINDS])
+@pytest.fixture(scope="module", params=[pytest.param("smol", marks=pytest.mark.hub), *KINDS])
 def model(request, tmp_path_factory):
     if request.param == "smol":
         return load(SMOL)

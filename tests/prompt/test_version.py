@@ -16,6 +16,8 @@ from engine.prompt.decision import DecisionConfig
 from engine.schema import Noul, Request
 from tests.conftest import SMOL
 
+pytestmark = pytest.mark.hub
+
 DECISION = "{{ state }}\n{{ question.instructions }}{{ eos_token }}"
 DATED = "{{ strftime_now('%A %d %B %Y, %d %b, %Y-%m-%d %H:%M') }}\n"
 THAI = "น้ำรั่วใต้อ่างล้างจาน"

@@ -10,6 +10,10 @@ INST = (
     "{% if turn.role == 'system' %}{{ raise_exception('No system turns') }}{% endif %}"
     "[INST] {{ turn.content }} [/INST]{% endfor %}"
 )
+CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
 
 
 def save(folder, backend, template, adds_bos=True):
@@ -49,3 +53,11 @@ def unigram():
     backend = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))
     backend.decoder = decoders.Fuse()
     return backend
+
+
+def chatml():
+    """A tokenizer of single bytes with SmolLM2's special tokens, and some of Qwen's that are not special."""
+    special = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "unk_token": "<|endoftext|>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=single_bytes(), chat_template=CHATML, **special)
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
+    return tokenizer

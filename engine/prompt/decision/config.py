@@ -13,16 +13,17 @@ from engine.errors import EngineError, ModelError, SettingError
 log = logging.getLogger("engine")
 
 SETTINGS_FILE, TEMPLATE_FILE = "decision.json", "decision_template.jinja"
-KINDS = ("noul", "choice", "score")
-
-_Kind = Literal["noul", "choice", "score", "box"]
+Kind = Literal["noul", "choice", "score", "box"]
+KINDS: tuple[Kind, ...] = ("noul", "choice", "score")  # those that this engine answers
 
 
 class DecisionSettings(BaseModel):
+    """The contents of `decision.json`."""
+
     model_config = ConfigDict(frozen=True, extra="allow", strict=True)
 
-    labels: dict[_Kind, list[str]] = {}
-    temperature: dict[_Kind, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
+    labels: dict[Kind, list[str]] = {}
+    temperature: dict[Kind, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
     noul_options: list[str] = ["true", "false"]
     chat_template: str | None = None
     sanitize_control_tokens: bool = True
@@ -35,24 +36,25 @@ class DecisionConfig:
 
     settings: DecisionSettings
     template: str | None  # without one, a fixed wording goes in the model's chat template
-    origin: str  # as messages name it
-    error: type[EngineError]  # for a fault in it
+    origin: str  # how messages name the files' source
+    error: type[EngineError]  # the class to raise for a fault in the files
 
     @classmethod
     def of_checkpoint(cls, folder: Path, name: str) -> Self | None:
+        """The checkpoint's own prompt, or None if it has no decision files."""
         return cls._read(folder / SETTINGS_FILE, folder / TEMPLATE_FILE, name, ModelError)
 
     @classmethod
     def of_user(cls, location: str | Path) -> Self:
-        """A template file, or the convention's files: by their folder, or by either one's path."""
+        """Read a bare template, or the two decision files given their folder or the path of either."""
         path = Path(location).expanduser()
         if not path.exists():
             raise SettingError(f"There is no template at {path}.")
         folder = path.parent if path.name in (SETTINGS_FILE, TEMPLATE_FILE) else path
         stored, jinja = (folder / SETTINGS_FILE, folder / TEMPLATE_FILE) if folder.is_dir() else (None, path)
-        if not (recipe := cls._read(stored, jinja, str(path), SettingError)):
+        if not (config := cls._read(stored, jinja, str(path), SettingError)):
             raise SettingError(f"{path} has neither {SETTINGS_FILE} nor {TEMPLATE_FILE}.")
-        return recipe
+        return config
 
     @classmethod
     def _read(cls, stored: Path | None, jinja: Path, origin: str, error: type[EngineError]) -> Self | None:
@@ -73,6 +75,7 @@ class DecisionConfig:
         return cls(settings, settings.chat_template if template is None else template, origin, error)
 
     def check(self) -> None:
+        """Raise for settings that are unsafe or of another format, and warn of doubtful ones."""
         settings = self.settings
         if not settings.sanitize_control_tokens:
             raise self.refusal("it turns off control-token escaping, so a state could rewrite the prompt")
@@ -85,9 +88,11 @@ class DecisionConfig:
         if settings.noul_options[0] == "false" and not settings.labels.get("noul"):
             log.warning('%s: noul_options puts "false" first, so the label Yes means false.', self.origin)
 
-    def labels(self, kind: str) -> list[str]:
-        given = next((labels for name, labels in self.settings.labels.items() if name == kind), None)
+    def labels(self, kind: Kind) -> list[str]:
+        """The labels for one type of question, in the order of its options."""
+        given = self.settings.labels.get(kind)
         return given or (["Yes", "No"] if kind == "noul" else list(ascii_uppercase))
 
     def refusal(self, reason: str) -> EngineError:
+        """The error to raise when this prompt cannot be used."""
         return self.error(f"Cannot use the decision prompt of {self.origin}: {reason}.")

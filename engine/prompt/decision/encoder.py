@@ -2,19 +2,17 @@
 
 import re
 from array import array
-from collections.abc import Callable
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Tokenizer
 
 from engine.errors import RequestError
-from engine.prompt.decision.fences import SPLIT, Fences, offsets
+from engine.prompt.decision.rendering import SPLIT
 from engine.prompt.tokenizing.cancel import stop_if_abandoned
-from engine.prompt.tokenizing.encoder import TextEncoder
-from engine.prompt.tokenizing.memo import memoized
-from engine.prompt.tokenizing.seams import PIECE_CHARS
+from engine.prompt.tokenizing.cuts import PIECE_CHARS
+from engine.prompt.tokenizing.encoder import TextEncoder, memoized
+from engine.prompt.tokenizing.escaping import Escaper, find_unescaped, without_added_tokens
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -27,20 +25,18 @@ _NEXT_WORD_END = re.compile(_WORD_END)
 _LAST_WORD_END = re.compile(".*" + _WORD_END, re.DOTALL)
 
 
-class FencedEncoder:
-    """Safe from many threads.
+class RenderedEncoder:
+    """Tokenises a rendered prompt, reading its escaped control tokens as plain text. Thread-safe.
 
-    The template's text can hold anything, so no place is assumed to be a seam: a cut is made only where
-    the text after it is seen to leave the tokens before it alone.
+    A template can write anything, so no cut is assumed to be safe. A cut is made only after checking that
+    the text after it does not change the tokens before it.
     """
 
-    def __init__(self, tokenizer: "TokenizersBackend", fences: Fences, speller: TextEncoder) -> None:
-        self._fences, self._speller = fences, speller
+    def __init__(self, tokenizer: "TokenizersBackend", escaper: Escaper, text_encoder: TextEncoder) -> None:
+        self._escaper, self._text_encoder = escaper, text_encoder
         backend = tokenizer.backend_tokenizer
-        self._plain, self._full = Tokenizer(backend.model), Tokenizer(backend.model)
-        for own in (self._plain, self._full):
-            own.normalizer, own.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
-        # Added in the order of their ids, they get the same ids.
+        self._full = without_added_tokens(backend)
+        # Tokens that are added in the order of their ids get the same ids again.
         self._full.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
         if self._full.token_to_id(SPLIT) is None:
             self._full.add_tokens([AddedToken(SPLIT, special=True, normalized=False)])
@@ -48,13 +44,13 @@ class FencedEncoder:
         self._normalized = {
             at: token.content
             for at, token in backend.get_added_tokens_decoder().items()
-            if token.normalized and token.content in fences.controls and at != tokenizer.unk_token_id
+            if token.normalized and token.content in escaper.escaped and at != tokenizer.unk_token_id
         }
-        self.reach = 32 + len(fences.controls[0])  # characters looked at on either side of a cut
-        self._remembered = memoized(self._tokenize, MEMO_PIECES)
+        self.reach = 32 + len(escaper.escaped[0])  # characters looked at on either side of a cut
+        self._memoized = memoized(self._tokenize, MEMO_PIECES)
 
     def encode(self, text: str, start: int = 0) -> list[int]:
-        """The tokens of `text` from a cut on. The text ends before any MARK."""
+        """The tokens of `text[start:]`, where `start` is a safe cut. The text must end before any MARK."""
         ids: list[int] = []
         while start < len(text):
             end = self._next_cut(text, start)
@@ -69,7 +65,7 @@ class FencedEncoder:
         return self._tokens(text[lead : at + self.reach])[: len(before)] == before
 
     def last_cut(self, text: str, end: int) -> int:
-        """A cut near the end of `text[:end]`, or 0."""
+        """A safe cut near the end of `text[:end]`, or 0."""
         for _ in range(MAX_CUTS_TRIED):
             if not (word := _LAST_WORD_END.match(text, 0, end)):
                 break
@@ -78,7 +74,7 @@ class FencedEncoder:
         return 0
 
     def _next_cut(self, text: str, start: int) -> int:
-        """Text that grows at its end keeps its earlier cuts."""
+        """The end of the piece at `start`. Text that grows at its end keeps its earlier cuts."""
         for at in range(start + PIECE_CHARS, len(text), PIECE_CHARS):
             for word in islice(_NEXT_WORD_END.finditer(text, at, at + PIECE_CHARS), MAX_CUTS_TRIED):
                 if self.can_cut(text, word.end()):
@@ -86,35 +82,35 @@ class FencedEncoder:
         return len(text)
 
     def _tokens(self, text: str) -> "array[int]":
-        return (self._remembered if len(text) <= 2 * PIECE_CHARS else self._tokenize)(text)
+        return (self._memoized if len(text) <= 2 * PIECE_CHARS else self._tokenize)(text)
 
     def _tokenize(self, text: str) -> "array[int]":
         stop_if_abandoned()
-        first, *others = self._fences.split(text)
+        first, *others = self._escaper.split(text)
         ids = _ids(self._full, first)
-        for fenced, after in zip(others[::2], others[1::2], strict=True):
-            ids += self._spell(fenced) + _within(partial(_ids, self._full), after)
-        # A normaliser can make such a token from capitals or full-width forms, which have no fence.
+        for escaped, after in zip(others[::2], others[1::2], strict=True):
+            ids += self._as_plain(escaped) + _ids_mid_text(self._full, after)
+        # A normaliser can make such a token from capitals or full-width forms, which are not escaped.
         for at in self._normalized.keys() & ids:
-            if ids.count(at) > len(offsets(self._normalized[at], text)):
+            if ids.count(at) > len(find_unescaped(self._normalized[at], text)):
                 raise RequestError(
                     f"The tokenizer reads some of the request's text as {self._normalized[at]}."
                 )
         return array("I", ids)
 
-    def _spell(self, control: str) -> list[int]:
-        ids = _within(partial(_ids, self._plain), control)
+    def _as_plain(self, control: str) -> list[int]:
+        ids = _ids_mid_text(self._escaper.plain_tokenizer, control)
         # A Unigram or word-level model can match the token from its own vocabulary.
-        return next(self._speller.encode([control])) if self._full.token_to_id(control) in ids else ids
+        return next(self._text_encoder.encode([control])) if self._full.token_to_id(control) in ids else ids
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode_batch_fast([text])[0].ids if text else []  # as a batch, to let go of the GIL
 
 
-def _within(encode: Callable[[str], list[int]], text: str) -> list[int]:
-    """Read after a newline, where that stays apart, so that SentencePiece puts no space before the text."""
+def _ids_mid_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Tokenise after a newline, unless the two merge, so that SentencePiece puts no space before the text."""
     if not text:
         return []
-    newline, both = encode("\n"), encode("\n" + text)
-    return both[len(newline) :] if both[: len(newline)] == newline else encode(text)
+    newline, both = _ids(tokenizer, "\n"), _ids(tokenizer, "\n" + text)
+    return both[len(newline) :] if both[: len(newline)] == newline else _ids(tokenizer, text)

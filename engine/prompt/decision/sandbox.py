@@ -12,14 +12,14 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-MAX_SECONDS = 5  # of the processor, for one prompt
+MAX_SECONDS = 5  # of CPU time, for one prompt
 MAX_CHARS = 1 << 25
 _MAX_BITS = 1 << 16
 _DEADLINE = "the deadline"  # a variable that no template can name
 
 
 def sandbox() -> Environment:
-    """The one that transformers renders chat templates in, so that its dialect and its fixes carry over."""
+    """transformers' environment for chat templates, so that its dialect carries over, with limits added."""
     from engine_kernels.private import try_private
 
     name, instead = "transformers' _compile_jinja_template", "decision templates run in Jinja's own sandbox"
@@ -32,7 +32,7 @@ def sandbox() -> Environment:
 
 
 def limited(environment: Environment, tree: nodes.Template) -> Template:
-    """To be run with `render`."""
+    """Compile a template with checks of time and size. Run it with `render`."""
     return environment.from_string(_Guard().visit(tree).set_environment(environment))
 
 
@@ -50,7 +50,7 @@ def _transformers_sandbox() -> ImmutableSandboxedEnvironment:
 
 
 def _jinja_sandbox() -> ImmutableSandboxedEnvironment:
-    """transformers' dialect from public parts. The layout adds `tojson` and the date."""
+    """transformers' dialect from public parts. The renderer adds `tojson` and the date."""
 
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)
@@ -73,7 +73,7 @@ class _Generation(Extension):
 
 
 class _Guard(NodeTransformer):
-    """Checks each turn of a loop, and whatever can repeat work or lengthen a value."""
+    """Inserts a check in each loop iteration, call and concatenation: what can repeat work or add size."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         node.iter = _through("_paced", node.iter)

@@ -26,5 +26,6 @@ async def off_loop(work: Callable[..., _T], *arguments: object) -> _T:
 
 
 def stop_if_abandoned() -> None:
+    """Raise CancelledError if the `off_loop` call that runs this thread was cancelled."""
     if (abandoned := _ABANDONED.get()) and abandoned.is_set():
         raise CancelledError

@@ -1,16 +1,22 @@
-"""Users' text to token ids, none of them a control token."""
+"""Users' text to token ids, none of them a control token.
 
-from collections.abc import Iterable, Iterator, Sequence
+Results are memoised by scope. A hit is quicker than a miss, so a shared memo would let one API key learn by
+timing what another has sent.
+"""
 
-from tokenizers import Tokenizer
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import TypeVar
 
 from engine.errors import TooLongError
 from engine.prompt.tokenizing.cancel import stop_if_abandoned
-from engine.prompt.tokenizing.memo import current_scope
-from engine.prompt.tokenizing.seams import split
+from engine.prompt.tokenizing.cuts import split
+from engine.prompt.tokenizing.escaping import Escaper
 
-# Goes before each piece and is then dropped, so that SentencePiece does not take the piece for the start
-# of a text and add a space.
+# The anchor goes before each piece and is then dropped. Otherwise SentencePiece would take the piece for
+# the start of a text, and add a space.
 ANCHOR = "a"
 MEMO_BYTES = 16 << 20
 PARALLEL_CHARS = 2048
@@ -20,25 +26,35 @@ SUSPECT_BYTES_PER_TOKEN = 8
 WINDOW_CHARS = 8192
 WINDOW_SLACK_TOKENS = 8  # more than a cut at an arbitrary place adds
 
+_T = TypeVar("_T")
+_SCOPE: ContextVar[str | None] = ContextVar("memo_scope", default=None)
+
+
+@contextmanager
+def memo_scope(scope: str) -> Iterator[None]:
+    """Inside the block, memos read and write this scope's entries. Outside any block they keep nothing."""
+    token = _SCOPE.set(scope)
+    try:
+        yield
+    finally:
+        _SCOPE.reset(token)
+
+
+def memoized(function: Callable[[str], _T], size: int) -> Callable[[str], _T]:
+    """`lru_cache`, with the current scope as part of the key."""
+    cached = lru_cache(size)(lambda _scope, text: function(text))
+    return lambda text: function(text) if (scope := _SCOPE.get()) is None else cached(scope, text)
+
 
 class TextEncoder:
-    """Tokenises text that starts at a seam. Safe from many threads.
+    """Tokenises text that starts at a safe cut. Thread-safe.
 
-    Recent pieces are remembered for each scope, because questions repeat and conversations grow.
+    Recent pieces are memoised, because questions repeat and conversations grow.
     """
 
-    def __init__(self, tokenizer: Tokenizer, control_tokens: Sequence[str]) -> None:
-        # Without the added tokens. `split_special_tokens` would still match those not flagged as special.
-        self._plain = Tokenizer(tokenizer.model)
-        self._plain.normalizer = tokenizer.normalizer
-        self._plain.pre_tokenizer = tokenizer.pre_tokenizer
-        self._anchor_length = len(self._plain.encode(ANCHOR))
-        # A Unigram or word-level model can also match a control token from its own vocabulary.
-        self._spellings = {
-            control: [token.id for character in text for token in tokenizer.model.tokenize(character)]
-            for text in control_tokens
-            if (control := tokenizer.model.token_to_id(text)) is not None
-        }
+    def __init__(self, escaper: Escaper, context: int) -> None:
+        self._escaper, self._context = escaper, context
+        self._anchor_length = len(escaper.plain_tokenizer.encode(ANCHOR))
         self._memos: dict[str, dict[str, list[int]]] = {}  # by scope
         self._memo_bytes = 0
 
@@ -53,8 +69,9 @@ class TextEncoder:
                     ids += known[piece]
                 yield ids
 
-    def refuse_if_huge(self, what: str, texts: Sequence[str], context: int) -> None:
-        """Refuse huge texts that are sure to overrun the context. Reads only as much as it takes to know."""
+    def refuse_if_huge(self, what: str, *texts: str) -> None:
+        """Raise TooLongError if huge texts are sure to overrun the context. It stops once it knows."""
+        context = self._context
         if sum(len(text.encode()) for text in texts) <= SUSPECT_BYTES_PER_TOKEN * context:
             return
         count = 0
@@ -67,13 +84,13 @@ class TextEncoder:
                     )
 
     def _look_up(self, pieces: list[str]) -> dict[str, list[int]]:
-        scope = current_scope()
-        # A memo is only ever added to; another thread may swap in a fresh set of them.
+        scope = _SCOPE.get()
+        # No lock is needed: a memo only grows, and eviction replaces the whole dict of memos.
         memo = {} if scope is None else self._memos.setdefault(scope, {})
         for new in _batches({piece for piece in pieces if piece not in memo}):
             for piece, ids in zip(new, self._tokenize(new), strict=True):
                 memo[piece] = ids
-                self._memo_bytes += 160 + len(piece) + 40 * len(ids)  # as Python objects
+                self._memo_bytes += 160 + len(piece) + 40 * len(ids)  # their size as Python objects
             if self._memo_bytes > MEMO_BYTES:
                 self._memos, self._memo_bytes = {}, 0
         return memo
@@ -84,15 +101,13 @@ class TextEncoder:
         # A batch of one runs on this thread; a larger one wakes the tokenizer's thread pool.
         batches = [texts] if sum(map(len, texts)) >= PARALLEL_CHARS else [[text] for text in texts]
         return [
-            self._spell_out(encoding.ids[self._anchor_length :])
+            self._spell_out(encoding.ids)
             for batch in batches
-            for encoding in self._plain.encode_batch_fast(batch)
+            for encoding in self._escaper.plain_tokenizer.encode_batch_fast(batch)
         ]
 
-    def _spell_out(self, ids: list[int]) -> list[int]:
-        if self._spellings.keys().isdisjoint(ids):
-            return ids
-        return [part for token in ids for part in self._spellings.get(token, [token])]
+    def _spell_out(self, anchored: list[int]) -> list[int]:
+        return self._escaper.spell_out(anchored[self._anchor_length :])
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

@@ -19,6 +19,7 @@ _OTHER_FORMS = ("*.model", "*.tiktoken", "tekken.json", "vocab.*", "merges.txt",
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Whether the folder has any tokenizer file."""
     return any(folder.glob("tokenizer*"))
 
 
@@ -57,7 +58,7 @@ def tokenizer_hash(folder: Path) -> str:
 
 
 def _drop_word_cache(backend: Tokenizer) -> None:
-    """Every scope would share the model's cache of words, and could time it to learn another's text."""
+    """Turn off the tokenizer's word cache: scopes would share it, and could time it to learn others' text."""
     from engine_kernels.private import try_private
 
     is_bpe = isinstance(backend.model, BPE)
