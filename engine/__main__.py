@@ -8,7 +8,8 @@ from engine.cli import main
 
 
 def process() -> None:
-    """`ask` lives for a moment, a third of which would go to collecting garbage and unloading modules."""
+    """Run a command, with the process-wide settings that only a program may choose."""
+    # `ask` is short-lived, and would spend a third of its time collecting garbage and unloading modules.
     if is_brief := sys.argv[1:2] == ["ask"]:
         gc.set_threshold(100_000)
     if sys.argv[1:2] == ["serve"] and sys.platform != "win32":

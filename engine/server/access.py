@@ -39,7 +39,7 @@ class Key:
 
     @property
     def label(self) -> str:
-        """What a receipt calls it. The first use can be slow."""
+        """The name that receipts give this key. Hashing an unnamed key is slow the first time."""
         if self.name:
             return self.name
         with _HASHING:
@@ -48,16 +48,16 @@ class Key:
 
 @cache
 def key_hash(key: str) -> str:
-    """The same on every server, and slow, so that receipts are no quick way to test guesses at a key."""
+    """A hash that is the same on every server. It is slow, so that guesses at a key are costly to test."""
     hashed = hashlib.scrypt(key.encode(), salt=b"forkscore key", n=2**15, r=8, p=1, maxmem=2**26, dklen=6)
     return f"scrypt:{hashed.hex()}"
 
 
 @dataclass
 class Access:
-    """With no keys, anyone who can reach the socket may call, under an IP address or one of `hosts`.
+    """Who may call the server. Each of `keys` is `KEY` or `NAME: KEY`.
 
-    Each of `keys` is `KEY` or `NAME: KEY`.
+    With no keys, anyone who can reach the socket may call, under an IP address or one of `hosts`.
     """
 
     keys: tuple[str, ...] = field(default=(), repr=False)
@@ -76,6 +76,7 @@ class Access:
         self._by_digest, self.keys = _index(keys), keys
 
     def check_site(self, headers: Headers) -> None:
+        """Refuse a request that a web page of another site made, directly or by DNS rebinding."""
         host = headers.get("host", "").lower()
         # A page that points its own domain at this machine passes the Origin check, but it has to
         # name that domain in Host. Where keys are needed it gains nothing, so any name will do.
@@ -111,14 +112,14 @@ def cache_scope(headers: Headers) -> str:
 
 
 class KeySources:
-    """The environment and, if given, a file. A source that is given must hold at least one key."""
+    """Reads API keys from the environment and a file. Each source that is given must hold a key."""
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
         self._text = ""
 
     def read(self, access: Access | None = None) -> tuple[str, ...]:
-        """Also gives the keys to `access`. After the first time, a file that looks cut short is refused."""
+        """Read the keys, and install them in `access`. A reload refuses a file that looks cut short."""
         keys: list[str] = []
         text = ""
         if KEYS_VARIABLE in os.environ:
@@ -135,7 +136,10 @@ class KeySources:
         return tuple(keys)
 
     def _is_cut_short(self, text: str) -> bool:
-        """The start of a key would be a weak key. Some tools never write a last newline, so compare."""
+        """Whether a half-written file ends in part of a key, which would be accepted as a weak key.
+
+        Some tools never write a last newline, so the file is compared with its previous text.
+        """
         before = [line.strip() for line in self._text.splitlines()]
         last = text.rpartition("\n")[2].strip()
         if not last or last.startswith("#") or last in before:  # as when the last key has been revoked
@@ -149,7 +153,7 @@ def read_keys(file: Path | None) -> tuple[str, ...]:
 
 
 def _index(entries: tuple[str, ...]) -> dict[bytes, Key]:
-    keys = sorted(map(Key.parse, entries), key=lambda key: key.name is None)  # a name beats none
+    keys = sorted(map(Key.parse, entries), key=lambda key: key.name is None)  # named entries first
     if {key.name for key in keys} & {key.secret for key in keys}:
         raise SettingError("a key's name is itself an API key, and receipts would store it")
     index: dict[bytes, Key] = {}

@@ -38,6 +38,8 @@ _PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src data:; 
 
 
 class ModelCard(BaseModel):
+    """One entry of `/v1/models`."""
+
     name: str
     description: str
     release_date: datetime.date
@@ -46,10 +48,14 @@ class ModelCard(BaseModel):
 
 
 class Models(BaseModel):
+    """The reply of `/v1/models`."""
+
     models: list[ModelCard]
 
 
 class Health(BaseModel):
+    """The reply of the health probes."""
+
     status: Literal["ok"] = "ok"
 
 
@@ -64,11 +70,8 @@ def create_app(
 
     The default `routes` need it to be an `Engine`.
     """
-    access, bodies, metrics = (
-        access or Access(),
-        BodyReader(limits or Limits()),
-        Metrics(engine, routes),
-    )
+    access = access or Access()
+    bodies, metrics = BodyReader(limits or Limits()), Metrics(engine, routes)
     app = FastAPIOffline(
         title="forkscore",
         summary="Probabilities for typed questions about a state, from one forward pass.",

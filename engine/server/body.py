@@ -40,7 +40,7 @@ _DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
 
 
 class BodyReader:
-    """Each large body takes a share of one allowance, from its first bytes until it is answered."""
+    """Reads request bodies. Large ones share one memory budget, from their first bytes to their reply."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -52,12 +52,14 @@ class BodyReader:
 
     @asynccontextmanager
     async def read(self, http: Request, kind: type[T]) -> AsyncIterator[T]:
+        """Receive, decompress and validate a body. It counts against the budget until the context ends."""
         try:
             yield await self._read(http, kind)
         finally:
             self._held.pop(http, None)
 
     def is_large(self, http: Request) -> bool:
+        """Whether the body counts against the budget."""
         return http in self._held
 
     async def _read(self, http: Request, kind: type[T]) -> T:
@@ -120,7 +122,7 @@ def _encoding(http: Request) -> str:
 
 
 def _inflate(sent: bytes, encoding: str, limit: int) -> bytes:
-    """Stops one byte past `limit`."""
+    """Decompress, stopping one byte past `limit`."""
     if encoding == "identity":
         return sent
     body = io.BytesIO()
@@ -137,12 +139,12 @@ def _inflate(sent: bytes, encoding: str, limit: int) -> bytes:
 def count_values(data: bytes) -> int:
     """The commas and opening brackets outside the strings of UTF-8 JSON: about one for each value.
 
-    Parsing three bytes, `[],`, builds sixty, so this is what to ask first. It builds nothing.
+    Parsing the three bytes `[],` allocates sixty, so a body is counted before it is parsed.
     """
     count, in_string, escape = 0, False, b""
     for start in range(0, len(data), _WINDOW_BYTES):
         window = (escape + data[start : start + _WINDOW_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * window.endswith(b"\\")
+        escape = b"\\" if window.endswith(b"\\") else b""
         codes = np.frombuffer(window, np.uint8)
         quotes = np.flatnonzero(codes == ord('"'))
         marks = np.flatnonzero((codes == ord(",")) | (codes == ord("[")) | (codes == ord("{")))

@@ -11,6 +11,7 @@ _CANDIDATES = 10 * openai.MAX_ALTERNATIVES  # leaves enough once those that diff
 
 
 async def complete(engine: Engine, request: openai.CompletionRequest, *, scope: str) -> openai.Completion:
+    """Answer `/v1/completions` with one token and its alternatives."""
     prompt = await off_loop(engine.prompter.raw.text, request.prompt)
     ranked = await _next_tokens(engine, prompt, request.logprobs or 1, scope)
     logprobs = openai.CompletionLogprobs(
@@ -26,6 +27,7 @@ async def complete(engine: Engine, request: openai.CompletionRequest, *, scope: 
 
 
 async def complete_chat(engine: Engine, request: openai.ChatRequest, *, scope: str) -> openai.ChatCompletion:
+    """Answer `/v1/chat/completions` with one token and its alternatives."""
     turns = [(message.role, message.content) for message in request.messages]
     prompt = await off_loop(engine.prompter.raw.chat, turns)
     count = request.top_logprobs or 0

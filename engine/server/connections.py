@@ -26,14 +26,14 @@ _WARNING_SECONDS = 60
 
 
 class Connection(H11Protocol):
-    """Knows how long its client has kept it waiting.
+    """An HTTP connection that tracks how long its client has been silent.
 
     It parses with h11, because httptools drops the body of a request that offers an upgrade, as Java's do.
     """
 
     def __init__(self, peers: "OrderedDict[Connection, None]", **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._peers = peers  # all open connections, from the one that has been still the longest
+        self._peers = peers  # all open connections, the longest silent first
         self._since = time.monotonic()
         self._between_requests = False
         self._unsent = 0
@@ -69,7 +69,10 @@ class Connection(H11Protocol):
         return time.monotonic() - self._since
 
     def drop_if_stalled(self) -> None:
-        """The app times a body, so that it can reply, and uvicorn times the pause between requests."""
+        """Abort if the headers or the reading of a reply have stalled.
+
+        The app times the body, so that it can reply 408, and uvicorn times the pause between requests.
+        """
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
         if self._unsent != before:
             self._restart_clock()
@@ -88,7 +91,7 @@ class Connection(H11Protocol):
 
 
 class Server(uvicorn.Server):
-    """Takes connections from the sockets given to `run` only as it has room for them."""
+    """A uvicorn server that accepts a connection only when it has a file descriptor to spare."""
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -149,17 +152,17 @@ class Server(uvicorn.Server):
         if (now := time.monotonic()) >= self._next_warning:
             self._next_warning = now + _WARNING_SECONDS
             logger.warning("%s; closing those that have been silent the longest", cause)
-        stillest = next((each for each in self._open if each.waited() is not None), None)
-        if stillest and (stillest.waited() or 0) >= _GRACE_SECONDS:
-            stillest.transport.abort()
+        idlest = next((each for each in self._open if each.waited() is not None), None)
+        if idlest and (idlest.waited() or 0) >= _GRACE_SECONDS:
+            idlest.transport.abort()
             await asyncio.sleep(0)
             return
         if busy := next((each for each in self._open if each.waited() is None), None):
-            busy.shutdown()  # after its reply, or clients that never pause would keep every place
+            busy.shutdown()  # closes after its reply; otherwise busy clients would hold every slot
         await asyncio.sleep(_RETRY_SECONDS)
 
     def _drop_all(self) -> None:
-        """Their requests end as if the clients had left, so the work stops and receipts are stored."""
+        """Abort every connection. Their requests end as disconnects, so work stops and receipts are kept."""
         if self._open:
             logger.warning(
                 "closing %d connections still open after %g s", len(self._open), limits.SHUTDOWN_SECONDS

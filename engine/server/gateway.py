@@ -1,4 +1,4 @@
-"""What every request passes through: an id, the access checks, a clock, and one way to fail."""
+"""The middleware that gives each request an id, checks access, times it and turns errors into replies."""
 
 import logging
 import time

@@ -13,12 +13,12 @@ from engine.errors import EngineError
 
 logger = logging.getLogger("engine")
 
-# By what it reloads: a step that says what it loaded, or else raises and changes nothing.
+# Each function reloads the thing that its key names. It returns a summary, or raises and changes nothing.
 Reloads = Mapping[str, Callable[[], str]]
 
 
 class Hangups:
-    """As a context, it remembers each SIGHUP, which then does not end the process."""
+    """A context that queues each SIGHUP, in place of letting it end the process."""
 
     def __init__(self) -> None:
         self._pending = SimpleQueue[bool]()  # a signal handler may use it; False ends the thread
@@ -50,14 +50,14 @@ class Hangups:
             self._pending.put(False)
 
     def _next(self) -> bool:
-        """Waits. Signals that have piled up count as one."""
+        """Wait for a signal, or return False at the end. Signals that have piled up count as one."""
         while (wanted := self._pending.get()) and not self._pending.empty():
             pass
         return wanted
 
 
 def reload(reloads: Reloads) -> None:
-    """Each step stands alone, so that a bad calibration cannot keep a revoked key in use."""
+    """Run each reload even if another fails, so that a bad calibration cannot keep a revoked key in use."""
     if not reloads:
         logger.warning("SIGHUP: there is no --api-keys-file or --calibration to reload")
     for what, step in reloads.items():

@@ -20,7 +20,10 @@ SHUTDOWN_SECONDS = 20
 
 @dataclass(frozen=True)
 class Limits:
-    """`tokens` should be the engine's `max_request_tokens`: by it, a hopeless body is refused unparsed."""
+    """Limits on one request.
+
+    `tokens` should be the engine's `max_request_tokens`. A body with more JSON values is refused unparsed.
+    """
 
     body_mib: int = 32
     depth: int = MAX_DEPTH

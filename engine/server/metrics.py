@@ -1,4 +1,4 @@
-"""What Prometheus reads."""
+"""Prometheus metrics."""
 
 from collections.abc import Collection, Iterator
 
@@ -13,7 +13,7 @@ _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30,
 
 
 class Metrics(Collector):
-    """With a registry of its own, so that two apps can share a process."""
+    """One app's metrics. Each has its own registry, so that two apps can share a process."""
 
     def __init__(self, engine: Served, routes: Collection[str]) -> None:
         self._engine, self._routes = engine, routes
@@ -29,11 +29,13 @@ class Metrics(Collector):
         )
 
     def observe(self, path: str, status: int, seconds: float) -> None:
+        """Count a finished request."""
         # Any other path is the caller's text, and each would start a new series.
         if path in self._routes:
             self._seconds.labels(path, status).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
+        """Read the engine's counters, on each scrape."""
         stats = self._engine.stats()
         yield GaugeMetricFamily("forkscore_queued", "Places taken in the engine's queue.", stats["queued"])
         yield GaugeMetricFamily("forkscore_cache_bytes", "Size of the prefix cache.", stats["cache_bytes"])
@@ -50,4 +52,5 @@ class Metrics(Collector):
         )
 
     def text(self) -> bytes:
+        """All metrics in Prometheus's text format."""
         return generate_latest(self._registry)

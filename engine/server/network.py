@@ -18,6 +18,7 @@ from engine.server.connections import Server
 
 
 def resolve(host: str, port: int, *, loopback_only: bool) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    """The socket address for a host and port. With `loopback_only`, any other address is refused."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -48,15 +49,17 @@ def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """The URL at which a bound socket can be reached."""
     return url_at(*listener.getsockname()[:2])
 
 
 def url_at(host: str, port: int) -> str:
+    """The URL of an address, in brackets if it is IPv6."""
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:
-    """Its `run` takes a list of bound sockets."""
+    """An HTTP server for the app. Its `run` takes a list of bound sockets."""
     config = uvicorn.Config(
         app,
         log_level="error",  # uvicorn warns of every malformed request, so anyone could fill the log
@@ -72,7 +75,7 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
 
 @contextmanager
 def frozen_heap() -> Iterator[None]:
-    """Keep what is loaded out of full collections, which stop every thread to walk torch and transformers."""
+    """Hide existing objects from the garbage collector, whose walk through torch stops every thread."""
     gc.freeze()
     try:
         yield

@@ -1,4 +1,4 @@
-"""What the OpenAPI document needs beyond FastAPI's own findings: it sees neither our bodies nor our keys."""
+"""Adding request bodies and API keys to the OpenAPI document, since FastAPI handles neither here."""
 
 from typing import Any
 
@@ -7,19 +7,19 @@ from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from engine.server.routes import MODEL_ROUTES
 
-_TAKEN: JsonSchemaMode = "validation"
+_MODE: JsonSchemaMode = "validation"
 
 
 def describe_requests(app: FastAPI, *, needs_key: bool) -> None:
     """Call once every route is in place. FastAPI keeps the document that this edits."""
     document = app.openapi()
     references, definitions = models_json_schema(
-        [(route.request, _TAKEN) for route in MODEL_ROUTES.values()],
+        [(route.request, _MODE) for route in MODEL_ROUTES.values()],
         ref_template="#/components/schemas/{model}",
     )
     document["components"]["schemas"] |= definitions["$defs"]
     for path, route in MODEL_ROUTES.items():
-        body: dict[str, Any] = {"schema": references[route.request, _TAKEN], "example": route.example}
+        body: dict[str, Any] = {"schema": references[route.request, _MODE], "example": route.example}
         document["paths"][path]["post"]["requestBody"] = {
             "required": True,
             "description": "Plain, or with Content-Encoding: zstd or gzip.",

@@ -23,12 +23,12 @@ _CANNOT_STORE = "receipts cannot be stored; see the log"
 
 
 class Recorder:
-    """Writes in threads, because a large state takes long to hash, and a disk can stall."""
+    """Stores a server's receipts. It uses threads, as a large state is slow to hash and a disk can stall."""
 
     def __init__(self, receipts: Receipts) -> None:
         self._receipts = receipts
         self._failing = False
-        self._prober = ThreadPoolExecutor(1, "forkscore-health")  # so that a busy server is not a sick one
+        self._prober = ThreadPoolExecutor(1, "forkscore-health")  # a probe never waits behind requests
 
     @asynccontextmanager
     async def recording(self, decider: str, http: Request) -> AsyncIterator[Call]:
@@ -44,30 +44,30 @@ class Recorder:
             try:
                 await run_in_threadpool(self._store, call, http.state.request_id, http.state.key)
             except OSError as error:
-                self._note(error)
+                self._set_failure(error)
                 raise Refusal(500, _CANNOT_STORE, "server_error") from None
             finally:
                 call.error = None  # its traceback leads back here, and the cycle would keep the body
-            self._note(None)
+            self._set_failure(None)
 
     async def check(self) -> None:
-        """Raise a 503 unless a receipt could be stored now. It recovers with no request to show the way."""
+        """Raise a 503 unless a receipt could be stored now. This also notices recovery, with no traffic."""
         recovering = self._failing
         probe = self._prober.submit(self._receipts.check, room=recovering)
         try:
             await asyncio.wait_for(asyncio.wrap_future(probe), PROBE_SECONDS)
         except OSError as error:  # a timeout is one too
-            self._note(error)
+            self._set_failure(error)
             raise Refusal(503, _CANNOT_STORE, "unavailable") from None
         if recovering:
-            self._note(None)
+            self._set_failure(None)
 
     def _store(self, call: Call, request_id: str, key: Key | None) -> None:
         limit = limits.ANSWERED_RECEIPT_BYTES if call.reply else limits.UNANSWERED_RECEIPT_BYTES
         call.record(self._receipts, id=request_id, key=key.label if key else None, limit=limit)
 
-    def _note(self, error: OSError | None) -> None:
-        """Logs a change, and not every request that meets it."""
+    def _set_failure(self, error: OSError | None) -> None:
+        """Log when storing starts or stops failing, and not on every request."""
         path = self._receipts.path
         if error and not self._failing:
             logger.error("cannot store receipts in %s: %s", path, error.strerror or "it does not respond")

@@ -12,6 +12,8 @@ from engine.server.completions import complete, complete_chat
 
 
 class Digested(Protocol):
+    """A calibration, as far as `/v1/models` needs it."""
+
     @property
     def digest(self) -> str: ...
 
@@ -35,13 +37,15 @@ class Served(Protocol):
 
 @dataclass(frozen=True)
 class ModelRoute:
+    """A POST route that runs the model."""
+
     summary: str
     request: type[BaseModel]
     reply: type[BaseModel]
     answer: Callable[..., Coroutine[Any, Any, Any]]  # from (engine, request, scope=) to a `reply`
     prefix: Callable[[Any], object]  # the part of a request that a cache may hold, as JSON
     example: dict[str, Any]
-    decides: bool = False  # and so leaves a receipt
+    decides: bool = False  # whether it answers questions, and so leaves a receipt
 
 
 async def _system_one(engine: Engine, request: Request, *, scope: str) -> Response:
