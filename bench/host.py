@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 
 from bench.harness.compare import engine_on
@@ -18,23 +17,22 @@ from bench.harness.options import suite_parser
 from bench.harness.shapes import TOKENIZER, random_model, shape_config, shrunk
 from bench.harness.text import noul_request, words
 from bench.harness.timing import seconds
-from engine.runtime.branch import Branch
-from engine.runtime.job import TokenIds
+from engine.runtime.branch import Branch, Saved
+from engine.runtime.job import Job
 from engine.runtime.plan import Pass
-from engine.runtime.runner import Runner
+from engine.runtime.runner import LaunchedPass, Runner
 from engine_kernels.layout import Capacity, tabulate
 
 _KEYS = torch.zeros(1, 1, 1, 1)
 
 
 def launch(
-    _: Runner, step: Pass, reads: Mapping[TokenIds, list[Branch]], __: object
-) -> Callable[[], dict[Branch, np.ndarray]]:
+    _: Runner, plan: Pass, ends: Mapping[Job, list[Branch]]
+) -> tuple[LaunchedPass, dict[Branch, Saved]]:
     """Stands in for `Runner.launch`: builds the pass's tables, and returns zeros as its logits."""
-    tabulate(step.runs, step.tokens, list(step.answers.values()), Capacity(len(step.tokens), len(step.runs)))
-    for branch in step.kept:
-        branch.kv, branch.snapshot = _KEYS, (_KEYS, _KEYS)
-    return lambda: {branch: np.zeros(len(ids), np.float32) for ids, ends in reads.items() for branch in ends}
+    tabulate(plan.runs, plan.tokens, list(plan.answers.values()), Capacity(len(plan.tokens), len(plan.runs)))
+    logits = [(branches, torch.zeros(len(branches), len(job.token_ids))) for job, branches in ends.items()]
+    return LaunchedPass(ends, logits), dict.fromkeys(plan.kept, (_KEYS, (_KEYS, _KEYS)))
 
 
 def short(rng: random.Random, *, new_questions: bool) -> Iterator[dict[str, Any]]:

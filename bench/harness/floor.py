@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from bench.harness.timing import seconds
-from engine_kernels import Kernels, cpu
+from engine_kernels.select import select_kernels
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Floor:
         weights, used = layer_weights(model)
         size = 2048 if device.type == "cpu" else 8192
         x = torch.randn(size, size, device=device, dtype=dtype)
-        ops = cpu.cpu_kernels(dtype, prepack=True) if device.type == "cpu" else Kernels()
+        ops, _ = select_kernels(device.type, dtype)
         packed = ops.pack(x, dtype)
         block = torch.ones(1 << 28, device=device)
         return cls(

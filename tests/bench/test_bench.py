@@ -6,12 +6,14 @@ import runpy
 import pytest
 import torch
 
+from bench import host
 from bench.__main__ import main
 from bench.harness.compare import OURS, contenders, describe, load_pair, race
 from bench.harness.floor import Floor
 from bench.harness.shapes import shrunk
-from bench.harness.workloads import WORKLOADS, Workload
+from bench.harness.workloads import WORKLOADS, Workload, engine_logits
 from bench.peers.transformers import whole_prompts
+from engine.runtime.runner import Runner
 from tests.support.models import FAMILIES, TINY
 
 
@@ -30,6 +32,14 @@ def test_a_shrunk_shape_loads(shape):
     engine, model = load_pair(shape, "cpu", "float32", **shrunk(shape, vocab_size=256))
     with engine:
         assert model.num_parameters() < 100_000
+
+
+def test_the_host_suites_stand_in_fits_the_scheduler(monkeypatch):
+    engine, _ = load_pair("Qwen3.5-4B", "cpu", "float32", **shrunk("Qwen3.5-4B", vocab_size=256))
+    with engine:
+        monkeypatch.setattr(Runner, "launch", host.launch)
+        logits = engine_logits(engine, *Workload(70, (3, 9)).draw(random.Random(0), engine.vocab))
+    assert torch.equal(logits, torch.zeros(2, 4))
 
 
 def test_only_the_cached_workload_repeats_its_state():
