@@ -71,22 +71,17 @@ def _require_fit(settings: Settings, source: ModelSource, counts: ParameterCount
 
 def _plan(source: ModelSource, settings: Settings) -> Config | str:
     """The tree pass's config, or why the generic path is taken. Raises if neither can run the model."""
-    plan = _choose_path(source, settings)
-    refuse_unknown_keys(source, may_run_code=settings.trust_remote_code and not isinstance(plan, Config))
+    plan: Config | str
+    try:
+        plan = "it was asked for" if settings.generic else read_config(source.folder)
+    except UnimplementedError as error:
+        plan = str(error)
+    if isinstance(plan, str):
+        from engine.generic.config import load_config
+
+        load_config(source.folder, settings.trust_remote_code)  # raises if transformers cannot run it either
+    refuse_unknown_keys(source, may_run_code=settings.trust_remote_code and isinstance(plan, str))
     return plan
-
-
-def _choose_path(source: ModelSource, settings: Settings) -> Config | str:
-    reason = "it was asked for"
-    if not settings.generic:
-        try:
-            return read_config(source.folder)
-        except UnimplementedError as error:
-            reason = str(error)
-    from engine.generic.config import load_config
-
-    load_config(source.folder, settings.trust_remote_code)  # raises if transformers cannot run it either
-    return reason
 
 
 def _load(

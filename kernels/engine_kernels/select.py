@@ -43,17 +43,17 @@ def select_kernels(
 
 def _triton_kernels(gpu: Gpu, dtype: torch.dtype, *, w8a8: bool) -> Kernels:
     # Imported here, because Triton is installed only with CUDA builds of torch.
-    from engine_kernels.cuda import attention, convolution, delta, experts, matmul, norm, rope, row_quantized
+    from engine_kernels.cuda import attention, convolution, delta, experts, layers, row_quantized
 
     kernels = Kernels(
         name="triton",
-        linear=matmul.linear,
-        add_linear=matmul.add_linear,
-        swiglu=bind(matmul.swiglu, gpu),
-        add_experts=partial(add_experts, linear=matmul.linear),
-        normalize=norm.normalize,
-        gated_norm=norm.gated_norm,
-        apply_rope=rope.apply_rope,
+        linear=layers.linear,
+        add_linear=layers.add_linear,
+        swiglu=bind(layers.swiglu, gpu),
+        add_experts=partial(add_experts, linear=layers.linear),
+        normalize=layers.normalize,
+        gated_norm=layers.gated_norm,
+        apply_rope=attention.apply_rope,
         convolve=convolution.convolve,
     )
     # Before Ampere, operators that contain a matmul stay with torch. Triton uses no tensor cores there, takes

@@ -1,4 +1,4 @@
-"""Linear layers, fused with their epilogues. Plain ones are left to cuBLAS."""
+"""Linear layers and RMS norms. A matmul with no epilogue to fuse is left to cuBLAS."""
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from engine_kernels.quant.block import Matrix
 
 _TILE, _DEPTH = 128, 64
 _MIN_WAVES = 3.5  # with fewer tiles per SM, cuBLAS's choice of tiles gains more than the fusion
+_NORM_HEADS = 16  # per program
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -69,3 +70,45 @@ def _silu_and_mul(gate_up: Pointer, out: Pointer, WIDTH: tl.constexpr, BLOCK: tl
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
     tl.store(out + row * WIDTH + columns, silu(gate) * up, inside)
+
+
+def normalize(residual: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    rows, width = residual.shape
+    out = torch.empty_like(residual, dtype=dtype)
+    _normalize[(rows,)](residual, weight, out, eps, width, triton.next_power_of_2(width))
+    return out
+
+
+@triton.jit
+def _normalize(
+    residual: Pointer, weight: Pointer, out: Pointer, eps: Scalar,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    inside, at = columns < WIDTH, tl.program_id(0) * WIDTH + columns
+    scale = tl.load(weight + columns, inside)
+    x = tl.load(residual + at, inside, 0.0)
+    tl.store(out + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale, inside)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, heads, dim = x.shape
+    out = torch.empty_like(x)
+    grid = rows, triton.cdiv(heads, _NORM_HEADS)
+    _gated_norm[grid](x, gate, weight, out, eps, gate.stride(0), heads, dim, _NORM_HEADS)
+    return out
+
+
+@triton.jit
+def _gated_norm(
+    x: Pointer, gate: Pointer, weight: Pointer, out: Pointer, eps: Scalar, gate_stride: Scalar,
+    H: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    heads = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    dims = tl.arange(0, D)[None, :]
+    columns, scale = heads * D + dims, tl.load(weight + dims)
+    values = tl.load(x + row * H * D + columns, heads < H).to(tl.float32)
+    gates = tl.load(gate + row * gate_stride + columns, heads < H).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / D + eps)
+    tl.store(out + row * H * D + columns, values * scale * silu(gates), heads < H)
