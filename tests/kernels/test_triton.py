@@ -236,7 +236,7 @@ def test_a_bucket_serves_different_trees(tmp_path):
 
 
 def test_the_self_check_passes_good_kernels_and_names_a_bad_one(tmp_path):
-    plain = decoder_for(tiny("hybrid"), tmp_path, device=DEVICE)
+    plain = decoder_for(tiny("hybrid", **ONE_OF_EACH), tmp_path, device=DEVICE)
     good = replace(PLAIN, convolve=TRITON.convolve, delta_rule=TRITON.delta_rule)
     check_kernels(Decoder(plain.config, plain.weights, good), 200, PLAIN)
 
