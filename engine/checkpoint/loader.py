@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.checkpoint.lora import Adapter
-from engine.checkpoint.quantized import EIGHT_BIT, read_matrix, to_nf4
+from engine.checkpoint.quantized import read_matrix, to_nf4
 from engine.checkpoint.tensors import Checkpoint
 from engine.model.config import Config, DeltaConfig, MoeConfig
 from engine.model.weights import Attention, DeltaNet, Layer, Mixture, Mlp, Weights
 from engine_kernels import Kernels
 from engine_kernels.layout import TAIL
 from engine_kernels.quant.block import Matrix, Part, expand, join, parts_of
+from engine_kernels.quant.row import W8A8_DTYPES
 from engine_kernels.reference.experts import Experts
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -57,7 +58,7 @@ class Loader:
         c, module = self.config, f"layers.{index}"
         moe = c.moe if c.moe and index in c.moe.layers else None
         # The experts' matmuls are never 8-bit, so `self` reads those.
-        rounded = replace(self, w8a8=torch.int8 if self.quantize in EIGHT_BIT else None)
+        rounded = replace(self, w8a8=torch.int8 if self.quantize in W8A8_DTYPES else None)
         return Layer(
             mixer_norm=self._norm(f"{module}.input_layernorm", c.hidden),
             mixer=rounded._delta_net(f"{module}.linear_attn", c.delta)
@@ -134,7 +135,7 @@ class Loader:
         )
 
     def _mlp(self, module: str, width: int) -> Mlp:
-        down = replace(self, w8a8=EIGHT_BIT[self.quantize]) if self.w8a8 else self
+        down = replace(self, w8a8=W8A8_DTYPES[self.quantize]) if self.w8a8 else self
         return Mlp(self._gate_up(module, width), down._down(module, width))
 
     def _gate_up(self, module: str, width: int) -> Matrix:

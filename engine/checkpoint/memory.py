@@ -8,11 +8,12 @@ from typing import Self
 import psutil
 import torch
 
-from engine.checkpoint.quantized import EIGHT_BIT, NF4_BLOCK
+from engine.checkpoint.quantized import NF4_BLOCK
 from engine.checkpoint.tensors import Header, text_name
 from engine.errors import ModelError
 from engine.hardware import cgroup
 from engine.hardware.devices import before_ampere
+from engine_kernels.quant.row import W8A8_DTYPES
 
 _ROOM_TO_RUN = 1.1  # beyond the weights, for a pass's activations and KV
 _NF4_BYTES = 0.5 + 4 / NF4_BLOCK
@@ -66,11 +67,11 @@ class ParameterCounts:
         """The memory that they take. With `as_stored`, matrices are not widened to `dtype`."""
         itemsize = min(self.stored_itemsize, dtype.itemsize) if as_stored else dtype.itemsize
         sizes = {None: (itemsize, 1 + 4 / 128, _NF4_BYTES), "nf4": (_NF4_BYTES,) * 3}
-        plain, eight, four = (1, 1, 1) if quantize in EIGHT_BIT else sizes[quantize]
+        plain, eight, four = (1, 1, 1) if quantize in W8A8_DTYPES else sizes[quantize]
         quantized = self.eight_bit * eight + 2 * self.packed_bytes * four
         if self.experts:
             quantized += self.experts.bytes(
-                dtype, None if quantize in EIGHT_BIT else quantize, as_stored=as_stored
+                dtype, None if quantize in W8A8_DTYPES else quantize, as_stored=as_stored
             )
         return int(self.matrices * plain + quantized + self.others * dtype.itemsize)
 

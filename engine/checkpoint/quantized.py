@@ -18,7 +18,6 @@ from engine_kernels.quant.block import BlockQuantized, Part, expand, join
 
 NF4_BLOCK = 64
 # The dtype of the MLPs' down projections. Other matrices are int8 either way: fp8 would double the drift.
-EIGHT_BIT: dict[str | None, torch.dtype] = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 # Weights quantised in one call. bitsandbytes makes fp32 copies, and large ones fragment the CPU's heap.
 _AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 23}
 _BYTES = torch.arange(256, dtype=torch.uint8)[:, None]

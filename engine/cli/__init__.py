@@ -14,11 +14,3 @@ def main() -> None:
         from engine.cli import commands
 
         commands.run()
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from engine.cli.commands import app
-
-    return app

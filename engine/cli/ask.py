@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from engine.schema import Request, Response
 
 
-@options.with_loading
 def ask(
     file: Annotated[
         Path | None,

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 ROWS_FAILED = 3  # the exit status; 1 is for a run that stopped, and 2 for wrong usage
 
 
-@options.with_loading
 def batch(
     file: Annotated[Path, Argument(metavar="IN", help="JSON Lines requests, or CSV, TSV or Parquet rows.")],
     out: Annotated[

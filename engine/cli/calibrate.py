@@ -13,7 +13,6 @@ from engine.errors import SettingError
 log = logging.getLogger(__name__)
 
 
-@options.with_loading
 def calibrate(
     file: casefile.Cases,
     out: Annotated[Path, Option(metavar="FILE", help="The calibration to write.")] = Path("calibration.json"),

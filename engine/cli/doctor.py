@@ -8,7 +8,6 @@ from engine.cli.inputs import casefile, options
 from engine.cli.render.text import printable
 
 
-@options.with_loading
 def doctor(
     model: options.Model = None,
     as_json: casefile.Json = False,

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from engine.evaluation.report.flips import Flips
 
 
-@options.with_loading
 def evaluate(
     file: casefile.Cases,
     *,

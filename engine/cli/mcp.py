@@ -6,7 +6,6 @@ import signal
 from engine.cli.inputs import options
 
 
-@options.with_loading
 def mcp(model: options.Model = None, url: options.Url = None, *, loading: options.Loading) -> None:
     """Serve the MCP tool judge on standard input and output."""
     import asyncio

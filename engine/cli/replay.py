@@ -31,7 +31,6 @@ def _finite(value: float | list[float] | None) -> float | list[float] | None:
     return value
 
 
-@options.with_loading
 def replay(
     file: Annotated[
         Path, Argument(metavar="LOG", help="Receipts with states, or cases with logged answers or labels.")

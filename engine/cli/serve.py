@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from engine.server.access import Access, KeySources
 
 
-@options.with_loading
 def serve(
     context: Context,
     host: Annotated[

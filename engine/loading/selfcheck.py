@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.datafiles.progress import progress
 from engine.errors import ModelError
 from engine.model.decoder import Decoder
 from engine.runtime.job import Job
-from engine.runtime.progress import progress
 from engine.runtime.runner import Runner
 from engine.runtime.scheduler import Scheduler
 from engine.tokens import TokenTree

@@ -36,7 +36,7 @@ def start(source: ModelSource, settings: Settings, tensors: Mapping[str, Tensor]
         torch.cuda.set_device(device)
     config = _plan(source, settings)
     if not isinstance(config, Config):
-        from engine.generic.scheduler import start_generic
+        from engine.loading.generic import start_generic
 
         log.warning("%s runs on the generic transformers path, which is slower: %s.", source.name, config)
         settings = settings.for_generic_path()

@@ -99,7 +99,7 @@ def _question(space: _LabelSpace) -> Question:
 
 
 @dataclass
-class Tally:
+class GateCounts:
     """Counts of receipts. `actions` leaves out those taken after an error."""
 
     decisions: int = 0
@@ -110,9 +110,9 @@ class Tally:
     actions: Counter[str] = field(default_factory=Counter)
 
 
-def tally(path: File) -> dict[str | None, Tally]:
+def tally(path: File) -> dict[str | None, GateCounts]:
     """Count receipts by gate. Decisions that passed through no gate are under None."""
-    tallies: dict[str | None, Tally] = defaultdict(Tally)
+    tallies: dict[str | None, GateCounts] = defaultdict(GateCounts)
     for _, group in groupby(read_decisions(path), lambda decision: (decision.line, decision.id)):
         parts = list(group)  # several for a cascade
         decision, counts = parts[0], tallies[parts[0].gate]

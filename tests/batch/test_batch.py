@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from engine.batch.items import Input, Item
 from engine.batch.replies import origin_of, reply_lines
-from engine.cli import app
+from engine.cli.commands import app
 from engine.errors import (
     BusyError,
     EngineError,

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from engine import SettingError
-from engine.cli import app
+from engine.cli.commands import app
 from engine.evaluation.cases import read_cases
 from engine.harness.hook.measure import read_calls
 from engine.harness.hook.policy import read_policy

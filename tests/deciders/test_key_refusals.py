@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from engine import SettingError
-from engine.cli import app
+from engine.cli.commands import app
 from engine.server.access import Access
 from tests.support.remote import KINDS, QUESTIONS, STATE
 from tests.support.serving import serving, tiny_engine, url

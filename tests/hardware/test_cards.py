@@ -105,7 +105,7 @@ def test_the_generic_path_takes_fp16_only_when_asked(card, asked, dtype, tmp_pat
     monkeypatch.setattr(
         startup, "require_fit", lambda _, __, ___, dtype, *rest, **named: judged.append(dtype)
     )
-    monkeypatch.setattr("engine.generic.scheduler.start_generic", lambda source, settings, _: settings.dtype)
+    monkeypatch.setattr("engine.loading.generic.start_generic", lambda source, settings, _: settings.dtype)
     startup.require_room(settings, ModelSource("135M", tmp_path), [])
     assert judged == [startup.start(ModelSource("135M", tmp_path), settings, {})] == [dtype]
 

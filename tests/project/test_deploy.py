@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
-from engine.cli import app
+from engine.cli.commands import app
 from engine.errors import UnavailableError
 from engine.harness import Receipts
 from engine.server.limits import SHUTDOWN_SECONDS

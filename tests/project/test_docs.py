@@ -13,7 +13,8 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from engine import Engine
-from engine.cli import app, hook
+from engine.cli import hook
+from engine.cli.commands import app
 from tests.support.serving import serving, tiny_engine, tiny_folder, url
 
 ROOT = Path(__file__).parents[2]

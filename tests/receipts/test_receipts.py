@@ -16,7 +16,7 @@ import pytest
 from typer.testing import CliRunner
 
 from engine import BusyError, Engine, SettingError
-from engine.cli import app
+from engine.cli.commands import app
 from engine.digest import digest
 from engine.harness import Receipts, Recorded, add_labels, read_decisions
 from engine.receipts.labels import tally

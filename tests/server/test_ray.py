@@ -19,7 +19,7 @@ from typesafe_sdk import TypeSafeClient
 
 from engine.cluster import LOCAL_NODE, kept_local
 from engine.schema import Usage
-from tests.batch.test_batch import TOO_LONG, run, summary, write
+from tests.support.batch import TOO_LONG, run, summary, write
 from tests.support.scripted import lines
 from tests.support.serving import (
     PATIENCE,

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from engine.batch.ray import _ChunkReply, _lines
 from engine.batch.replies import Line
-from engine.cli import app
+from engine.cli.commands import app
 from engine.cluster import Share, joined, kept_local
 from engine.errors import BusyError, EngineError, SettingError, UnavailableError
 from engine.server.access import KEYS_VARIABLE

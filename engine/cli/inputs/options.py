@@ -1,10 +1,8 @@
 """What commands share: the options that select and load a model."""
 
 import inspect
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -71,22 +69,12 @@ class Loading:
         return closing(open_decider(spec, **self.given(), **tuning))
 
 
-def with_loading(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of `Loading` in place of the command's keyword `loading`."""
-    fields = inspect.signature(Loading).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "loading"]
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *map(_as_flag, fields.values()))]
-
-    @wraps(command)
-    def expanded(**arguments: Any) -> None:
-        command(loading=Loading(**{name: arguments.pop(name) for name in fields}), **arguments)
-
-    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    expanded.__annotations__ = {p.name: p.annotation for p in parameters}
-    return expanded
-
-
 def _as_flag(field: inspect.Parameter) -> inspect.Parameter:
     (kind, metavar), about = get_args(field.annotation), ABOUT[field.name]
     flag = Option(f"--{field.name.replace('_', '-')}", metavar=metavar, min=about.least, help=about.help)
     return field.replace(annotation=Annotated[kind, flag])
+
+
+# `expand_groups` reads this signature, in which each field has its flag and help.
+_FLAGS = [_as_flag(field) for field in inspect.signature(Loading).parameters.values()]
+Loading.__signature__ = inspect.Signature(_FLAGS)  # type: ignore[attr-defined]

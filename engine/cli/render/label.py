@@ -5,10 +5,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from engine.cli.render.text import printable
-from engine.receipts.labels import Tally
+from engine.receipts.labels import GateCounts
 
 
-def print_tallies(tallies: dict[str | None, Tally]) -> None:
+def print_tallies(tallies: dict[str | None, GateCounts]) -> None:
     """Print a row for each gate."""
     headings = ("decisions", "acted", "abstained", "errors", "labelled")
     numbers = (Column(heading, justify="right", no_wrap=True) for heading in headings)
