@@ -16,9 +16,13 @@ from engine.server.routes import MODEL_ROUTES
 from tests.support.serving import serving, tiny_engine, url, wait_until
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
-pytestmark = pytest.mark.skipif(
-    not (CHROMIUM and DRIVER and shutil.which("curl")), reason="needs chromium, chromedriver and curl"
-)
+pytestmark = [
+    pytest.mark.browser,
+    pytest.mark.hub,
+    pytest.mark.skipif(
+        not (CHROMIUM and DRIVER and shutil.which("curl")), reason="needs chromium, chromedriver and curl"
+    ),
+]
 
 KEY = "secret"
 AWKWARD = """<img src=x> it's "$HOME" `id` \\n é"""

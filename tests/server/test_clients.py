@@ -14,6 +14,8 @@ import typesafe_sdk as sdk
 from engine.server.access import Access
 from tests.support.serving import PATIENCE, serving, tiny_engine, url
 
+pytestmark = pytest.mark.hub
+
 KEY = "secret"
 JS = Path(__file__).parents[1] / "js"
 STATE = {"note": "The tap in the café drips all night. " * 30}  # long enough for the SDKs to compress it

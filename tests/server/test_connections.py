@@ -86,6 +86,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(body, "STALL_SECONDS", 0.5)
 
 
+@pytest.mark.slow
 def test_stalled_requests_are_closed_but_not_one_that_waits_for_the_model(impatient):
     with serving(Slow(2)) as client:
         stalled = {name: connect(client, sent) for name, sent in STALLED.items()}
@@ -105,6 +106,7 @@ def test_a_trickle_of_headers_does_not_keep_a_connection(impatient, earlier):
                 time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_dropped(impatient):
     with serving(Wordy()) as client, connect(client, WHOLE) as connection:
         assert connection.recv(1)
@@ -114,6 +116,7 @@ def test_a_client_that_stops_reading_is_dropped(impatient):
 
 
 @pytest.mark.parametrize("stalled", STALLED)
+@pytest.mark.slow
 def test_others_are_served_at_the_file_limit_and_the_log_stays_short(tmp_path, stalled):
     command = [sys.executable, "-c", FEW_FILES, tmp_path / "receipts"]
     with (
@@ -192,6 +195,7 @@ def test_an_offer_of_http2_as_javas_client_makes_it_is_declined_and_answered():
             assert status_on(connection) == 200
 
 
+@pytest.mark.slow
 def test_a_connection_can_be_used_again_after_a_pause(impatient):
     with serving(StandIn()) as client, connect(client, WHOLE) as connection:
         assert status_on(connection) == 200
@@ -200,6 +204,7 @@ def test_a_connection_can_be_used_again_after_a_pause(impatient):
         assert status_on(connection) == 200
 
 
+@pytest.mark.slow
 def test_a_connection_can_be_used_again_after_a_refusal_that_came_before_the_body(impatient):
     with serving(StandIn()) as client, connect(client, HEAD + b"content-encoding: br\r\n\r\n") as connection:
         assert status_on(connection) == 415

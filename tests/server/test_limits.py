@@ -95,6 +95,7 @@ def test_deep_json_names_the_limit(keyless, depth):
 
 
 @pytest.mark.parametrize("limits", [Limits(depth=2, questions=2), Limits(depth=DEEPEST, questions=1500)])
+@pytest.mark.hub
 def test_depth_and_questions_can_be_lowered_or_raised(limits):
     def post(depth=1, questions=1):
         score = {"type": "score", "criteria": ["flat", nested(depth)]}
@@ -107,6 +108,7 @@ def test_depth_and_questions_can_be_lowered_or_raised(limits):
         assert f"at most {limits.questions} items" in post(questions=limits.questions + 1).text
 
 
+@pytest.mark.hub
 def test_a_state_past_the_context_is_refused_before_any_compute():
     with serving(engine := tiny_engine()) as client:
         before = engine.stats()
@@ -147,6 +149,7 @@ def test_a_great_many_faults_are_not_each_described(keyless, place):
         assert refusal(keyless.post(ROUTE, content=content)) == (422, "too_long")
 
 
+@pytest.mark.hub
 def test_refused_bodies_are_freed_at_once_however_many_come_together():
     content = body.zstd.compress(json.dumps({**REQUEST, "state": "rain " * MIB}).encode())
     with serving(tiny_engine()) as client, ThreadPoolExecutor(2) as pool, peak_under(80 * MIB):

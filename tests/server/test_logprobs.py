@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from engine.server.completions import _likeliest
 from tests.support.serving import PADDING, refusal, serving, tiny_engine, tiny_folder
 
+pytestmark = pytest.mark.hub
+
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 PROMPT = "<|im_start|>user\nIs ice cold?\nA. yes\nB. no<|im_end|>\n<|im_start|>assistant\nAnswer:"
 MESSAGES = [{"role": "system", "content": "Reply with a letter."}, {"role": "user", "content": "A or B?"}]

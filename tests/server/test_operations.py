@@ -8,6 +8,7 @@ from engine.server.routes import MODEL_ROUTES
 from tests.support.serving import REQUEST, ROUTE, StandIn, load_tiny, metrics, serving, tiny_engine
 
 
+@pytest.mark.hub
 def test_metrics_count_this_apps_requests_and_the_engines_work():
     request = {**REQUEST, "state": "drip " * 100}
     with load_tiny() as engine, serving(engine) as client, serving(engine) as other:
@@ -34,6 +35,7 @@ def test_metrics_count_this_apps_requests_and_the_engines_work():
 
 
 @pytest.mark.parametrize("route", MODEL_ROUTES)
+@pytest.mark.hub
 def test_openapi_describes_what_a_route_takes_and_gives(route):
     with serving(tiny_engine()) as client:
         document = client.get("/openapi.json").json()

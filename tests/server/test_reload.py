@@ -97,6 +97,7 @@ def test_revoking_the_last_key_needs_no_last_newline(keys, ending):
     assert access.keys == ("user:pass", "one: secret-1")
 
 
+@pytest.mark.slow
 def test_sighup_before_the_command_line_is_read_does_not_end_the_server():
     command = [sys.executable, "-c", HUNG_UP_ON_AT_ONCE, "serve", "--keep-state"]
     ended = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -109,6 +110,8 @@ def test_a_keyed_server_cannot_become_open():
     assert access.keys == ("secret",)
 
 
+@pytest.mark.hub
+@pytest.mark.slow
 def test_sighup_swaps_good_files_keeps_the_old_for_bad_ones_and_drops_no_request(keys, tmp_path):
     setup, file = tiny_engine().setup, tmp_path / "calibration.json"
     first, second = (Calibration(setup=setup, temperatures={"noul:2": t}) for t in (0.5, 2.0))

@@ -51,6 +51,7 @@ def keyed():
         ("secret", {"auth.ignored-when-off", "errors.shape"}),
     ],
 )
+@pytest.mark.hub
 def test_jevcompat_passes_every_must_and_should(key, inapplicable):
     with serving(tiny_engine(), Access(keys=(key,) if key else ())) as client:
         report = runner.run(url(client), key=key)
@@ -188,6 +189,7 @@ def test_keys_guard_the_other_routes_too(keyed, path):
 
 
 @pytest.mark.parametrize("keys", [("first", "second"), ()], ids=["checked", "unchecked"])
+@pytest.mark.hub
 def test_different_keys_share_no_cached_tokens(keys):
     request = {**REQUEST, "state": "The tap drips all night. " * 40}
     with load_tiny() as engine, serving(engine, Access(keys=keys)) as client:

@@ -22,6 +22,8 @@ from tests.support.serving import (
     wait_until,
 )
 
+pytestmark = pytest.mark.hub
+
 BUDGET = 64
 LONG = "drip " * 1000
 LONG_REQUESTS = {
