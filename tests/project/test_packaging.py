@@ -6,11 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.serving import REQUEST, tiny_folder
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
+@pytest.mark.hub
 def test_the_installed_wheel_answers_and_holds_every_file(tmp_path):
     site = tmp_path / "site"
     subprocess.run(

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -20,18 +19,24 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_only_a_skip_for_hardware_passes(workers, tmp_path):
     for name, text in FILES.items():
         (tmp_path / name).write_text(f"import pytest\n{text}\n")
-    (line,) = re.findall(r"^pytest .*", (ROOT / ".ci" / "run").read_text(), re.MULTILINE)
+    script = (ROOT / ".ci" / "run").read_text()
+    (expected,) = re.findall(r"^skips='(.*)'$", script, re.MULTILINE)
+    runs = re.findall(r"^(?:pytest|scripts/quick-tests) .*", script, re.MULTILINE)
+    assert [run.endswith('--expected-skips "$skips"') for run in runs] == [True, True]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
     def run(*arguments):
         command = [
             sys.executable,
             "-m",
-            *shlex.split(line),
+            "pytest",
+            "--expected-skips",
+            expected,
             "-p",
             "xdist.plugin",
             "-p",
