@@ -9,8 +9,7 @@ from engine.cli.inputs import casefile, options
 from engine.errors import SettingError
 
 if TYPE_CHECKING:
-    from engine.evaluation.cases import Answered, Case
-    from engine.evaluation.report.flips import Flips
+    from engine.evaluation.cases import Case
 
 
 def evaluate(
@@ -36,9 +35,12 @@ def evaluate(
 ) -> None:
     """Measure accuracy, calibration and latency on labelled cases."""
     from engine.cli.render.evaluate import print_report
-    from engine.evaluation.cases import holds_receipts, rows_of
+    from engine.evaluation.cases import holds_receipts, logged_answers, rows_of, with_states
+    from engine.evaluation.labelled import labelled
+    from engine.evaluation.report.flips import run_with_flips
     from engine.evaluation.report.page import check_destination, write_page
     from engine.evaluation.report.summary import build_report
+    from engine.evaluation.run import run_cases
 
     spec = options.spec_of(model, url)
     if not 0 <= max_error < 1:
@@ -53,14 +55,26 @@ def evaluate(
             f"{file} has no labels. They go under 'gold' in JSON Lines, in a column named after the "
             "question's id in CSV, and onto receipts with `forkscore label`."
         )
+
+    flipped = None
     if logged or (spec is None and holds_receipts(file)):
         if spec is not None or loading.given():
             raise SettingError(
                 "logged answers take no model options; to ask a model, give --model and no --logged"
             )
-        answers, flipped = _logged(cases, notes), None
+        answered = [case for case in cases if case.logged and labelled(case.logged.rows)]
+        if not answered:
+            raise SettingError("no labelled case has a logged answer; give --model or --url to ask a decider")
+        notes.append("These are the file's logged answers. No model was asked, so flips are unknown.")
+        answers = logged_answers(_keep(answered, cases, "no logged answer, as after an error", notes))
     else:
-        answers, flipped = _asked(cases, notes, loading, spec, flips=flips, resume=resume, tune=tune)
+        cases = _keep(with_states(cases), cases, "no stored state", notes)
+        with loading.open(spec, tune=tune) as decider:
+            if flips:
+                answers, flipped = run_with_flips(decider, cases, resume=resume)
+            else:
+                answers = run_cases(decider, cases, resume=resume)
+        del decider  # so that its memory is free while the report is built
 
     report = build_report(str(file), answers, flipped, max_error, notes)
     try:
@@ -71,41 +85,6 @@ def evaluate(
             print(report.as_json())
         else:
             print_report(report)
-
-
-def _logged(cases: "list[Case]", notes: list[str]) -> "list[Answered]":
-    from engine.evaluation.cases import logged_answers
-
-    answered = [case for case in cases if case.logged and any(r.gold is not None for r in case.logged.rows)]
-    if not answered:
-        raise SettingError("no labelled case has a logged answer; give --model or --url to ask a decider")
-    notes.append("These are the file's logged answers. No model was asked, so flips are unknown.")
-    return logged_answers(_keep(answered, cases, "no logged answer, as after an error", notes))
-
-
-def _asked(
-    cases: "list[Case]",
-    notes: list[str],
-    loading: options.Loading,
-    spec: str | None,
-    *,
-    flips: bool,
-    resume: bool,
-    tune: bool,
-) -> "tuple[list[Answered], list[Flips] | None]":
-    from engine.evaluation.cases import with_states
-    from engine.evaluation.report.flips import run_with_flips
-    from engine.evaluation.run import run_cases
-
-    cases = _keep(with_states(cases), cases, "no stored state", notes)
-    with loading.open(spec, tune=tune) as decider:
-        if not flips:
-            return run_cases(decider, cases, resume=resume), None
-        answers, flipped = run_with_flips(decider, cases, resume=resume)
-    notes.append("Flips cover choices only: a noul's sides are fixed, and a score's order is its meaning.")
-    if any(flipped) and (answers[0].calibration or answers[0].calibrated):
-        notes.append("A reordered choice is a new wording, so it is not calibrated. That can add flips.")
-    return answers, flipped
 
 
 def _keep(kept: "list[Case]", cases: "list[Case]", lack: str, notes: list[str]) -> "list[Case]":

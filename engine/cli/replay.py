@@ -11,8 +11,7 @@ from engine.cli.render.text import print_json
 from engine.errors import EngineError, SettingError
 
 if TYPE_CHECKING:
-    from engine.evaluation.replay.agreement import Candidate, Reference
-    from engine.evaluation.replay.escalation import TaskModel
+    from engine.evaluation.replay import Candidate, Reference, TaskModel
 
 DEFAULT_AGREEMENT = 0.95
 
@@ -69,7 +68,7 @@ def replay(
     """Run logged decisions through candidates, and recommend the cheapest that agrees enough."""
     from engine.cli.render.replay import print_report, report_of
     from engine.deciders.spec import resolve_spec
-    from engine.evaluation.replay.agreement import Reference
+    from engine.evaluation.replay import Reference
 
     specs = [options.spec_of(spec, url) for spec in model or []] or [options.spec_of(None, url)]
     local = [resolve_spec(spec).kind == "local" for spec in specs]
@@ -107,7 +106,7 @@ def replay(
 
 def _replayed(loading: options.Loading, spec: str | None, reference: "Reference", tune: bool) -> "Candidate":
     """A function of its own, so that each decider is freed before the next is loaded."""
-    from engine.evaluation.replay.agreement import replay
+    from engine.evaluation.replay import replay
 
     with loading.open(spec, tune=tune) as decider:
         return replay(decider, reference)
@@ -116,7 +115,7 @@ def _replayed(loading: options.Loading, spec: str | None, reference: "Reference"
 def _task(
     success: float | None, decisions: float | None, penalty: float | None, runs: list[str], *, wanted: bool
 ) -> "TaskModel | None":
-    from engine.evaluation.replay.escalation import TaskModel, fit_penalty
+    from engine.evaluation.replay import TaskModel, fit_penalty
 
     if not (wanted or runs) and success is decisions is penalty is None:
         return None

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -59,18 +59,6 @@ class Scored:
         return self.probabilities.index(self.top)
 
 
-@dataclass(frozen=True)
-class Logged:
-    """The answers that a file recorded with a case."""
-
-    rows: list[Scored]
-    seconds: float | None
-    model: str
-    setup: Setup | None
-    calibrated: bool
-    calibration: str | None  # its digest, if the reply gave one
-
-
 @dataclass(frozen=True, slots=True)
 class Case:
     """One request of a file, with its labels and any answers that were logged with it."""
@@ -80,20 +68,20 @@ class Case:
     state_hash: str
     request: Request | None  # None for a receipt written without its state
     gold: dict[str, int]  # the label's index, for each question that has one
-    logged: Logged | None = None
+    logged: "Answered | None" = None  # the answers that the file recorded
 
 
 @dataclass(frozen=True, slots=True)
 class Answered:
     """A case with one decider's answers to it."""
 
-    case: Case
+    case: Case  # its `logged` may be left out
     rows: list[Scored]
     seconds: float | None  # None unless the request was timed alone
     model: str
     setup: Setup | None
     calibrated: bool
-    calibration: str | None = None
+    calibration: str | None = None  # its digest, if the reply gave one
 
 
 class _LoggedResponse(Response):
@@ -112,13 +100,13 @@ def read_cases(
     """
     path = Path(path)
     cases, faults = [], []
-    for case in _read(path, questions_file, reading, tell):
-        if isinstance(case, Case):
-            cases.append(case)
-            continue
-        faults.append(str(case))
-        if len(faults) == MAX_REPORTED_ERRORS:
-            break
+    for line, make_case in _entries(path, questions_file, reading, tell):
+        try:
+            cases.append(make_case())
+        except (SettingError, RequestError) as error:
+            faults.append(str(BadRow(path, line, error)))
+            if len(faults) == MAX_REPORTED_ERRORS:
+                break
     if faults or not cases:
         raise SettingError("\n".join(faults) or f"{path} holds no cases")
     return cases
@@ -140,7 +128,7 @@ def with_states(cases: Sequence[Case]) -> list[Case]:
 
 def logged_answers(cases: Iterable[Case]) -> list[Answered]:
     """The answers that the file recorded, for the cases that have them."""
-    return [Answered(case, **vars(case.logged)) for case in cases if case.logged]
+    return [case.logged for case in cases if case.logged]
 
 
 def rows_of(answers: Iterable[Answered]) -> list[Scored]:
@@ -187,9 +175,10 @@ def _in_order(name: str, options: list[str], probabilities: Mapping[str, float])
     return values
 
 
-def _read(
+def _entries(
     path: Path, questions_file: str | Path | None, reading: Reading, tell: Callable[[str], None] | None
-) -> Iterator[Case | BadRow]:
+) -> Iterator[tuple[int, Callable[[], Case]]]:
+    """Each entry's line, and a function that makes its case or raises that one entry's fault."""
     wordings = Wordings()
     if holds_receipts(path):
         if questions_file is not None:
@@ -197,11 +186,8 @@ def _read(
         if reading != DEFAULT_READING:
             raise SettingError(f"{path} holds receipts, which have no columns or encoding to choose")
         for decision in read_decisions(path):
-            try:
-                if decision.state_hash is not None:  # None if the request could not be parsed
-                    yield _case_of_receipt(decision, decision.state_hash, wordings)
-            except (SettingError, RequestError) as error:
-                yield BadRow(path, decision.line, error)
+            if decision.state_hash is not None:  # None if the request could not be parsed
+                yield decision.line, partial(_case_of_receipt, decision, decision.state_hash, wordings)
         return
     questions = None if questions_file is None else read_questions(Path(questions_file))
     rows = read_rows(path, questions, reading, labelled=True)
@@ -211,10 +197,7 @@ def _read(
         if rows.columns is None and (RECEIPT in row.cells or LABEL in row.cells):
             reason = "this is a receipt or its label, which needs a UTF-8 file of its own, and not a pipe"
             raise BadRow(path, row.line, reason)
-        try:
-            yield _case_of_row(row, rows.columns, wordings)
-        except (SettingError, RequestError) as error:
-            yield BadRow(path, row.line, error)
+        yield row.line, partial(_case_of_row, row, rows.columns, wordings)
 
 
 def _case_of_row(row: Row, columns: Columns | None, wordings: Wordings) -> Case:
@@ -243,14 +226,14 @@ def _case_of_row(row: Row, columns: Columns | None, wordings: Wordings) -> Case:
     return case if recorded is None else replace(case, logged=_logged(case, recorded, wordings))
 
 
-def _logged(case: Case, recorded: Any, wordings: Wordings) -> Logged:
+def _logged(case: Case, recorded: Any, wordings: Wordings) -> Answered:
     try:
         reply = validate(_LoggedResponse, recorded)
     except RequestError as error:
         raise SettingError(f"the logged answer is not a wire response: {error}") from None
     seconds = None if reply.latency_ms is None else reply.latency_ms / 1000
     rows = scored_rows(case, reply_probabilities(reply), calibrated_questions(reply), wordings)
-    return Logged(rows, seconds, reply.model, reply.x_setup, reply.x_calibrated, reply.x_calibration)
+    return Answered(case, rows, seconds, reply.model, reply.x_setup, reply.x_calibrated, reply.x_calibration)
 
 
 @lru_cache
@@ -281,5 +264,6 @@ def _case_of_receipt(decision: Decision, state_hash: str, wordings: Wordings) ->
             rows.append(Scored(*asked, options, values, gold.get(name), answer.calibrated))
     setup = _setup(json.dumps(decision.setup)) if decision.setup else None
     model = decision.model or decision.decider
-    logged = Logged(rows, decision.seconds, model, setup, decision.calibrated, decision.calibration)
-    return Case(decision.line, decision.id, state_hash, request, gold, logged if rows else None)
+    case = Case(decision.line, decision.id, state_hash, request, gold)
+    logged = Answered(case, rows, decision.seconds, model, setup, decision.calibrated, decision.calibration)
+    return replace(case, logged=logged) if rows else case

@@ -1,7 +1,7 @@
 """95% intervals. Answers about one state are correlated, so the sampling unit is the state."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -103,18 +103,14 @@ def median(values: Sequence[float]) -> Estimate:
 
 
 def _draws(metric: Metric, rows: Labelled) -> np.ndarray | None:
+    """The metric on each bootstrap resample, computed in blocks of weights [resamples, rows]."""
     # If every answer is right then so is every resample, and the interval would be falsely narrow.
     if rows.states.max() + 1 < LEAST_STATES or rows.hits.all():
         return None
-    return np.concatenate([metric(rows, weights) for weights in _resamples(rows)])
-
-
-def _resamples(rows: Labelled) -> Iterator[np.ndarray]:
-    """Bootstrap weights, in blocks of [resamples, rows]."""
     total = min(max(WEIGHTS_IN_ALL // len(rows), FEWEST_RESAMPLES), MOST_RESAMPLES)
     picked, block = _times_picked(int(rows.states.max()) + 1, total), max(WEIGHTS_AT_ONCE // len(rows), 1)
-    for done in range(0, total, block):
-        yield picked[done : done + block].take(rows.states, 1).astype(float)
+    weights = (picked[at : at + block].take(rows.states, 1).astype(float) for at in range(0, total, block))
+    return np.concatenate([metric(rows, each) for each in weights])
 
 
 @lru_cache(maxsize=1)  # every metric reads the same resamples

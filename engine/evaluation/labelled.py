@@ -30,11 +30,6 @@ def grouped(items: Iterable[_T], key: Callable[[_T], _KeyT]) -> dict[_KeyT, list
     return dict(groups)
 
 
-def by_question(rows: Sequence[Scored]) -> dict[tuple[str, str], list[int]]:
-    """The rows' positions by question id and type. One id may have a different wording in each case."""
-    return grouped(range(len(rows)), lambda at: (rows[at].question, rows[at].type))
-
-
 class Labelled(tuple[Scored, ...]):
     """The rows that have a label. Each array has one value for each of them."""
 
@@ -75,7 +70,7 @@ class Labelled(tuple[Scored, ...]):
     def majority_hits(self) -> np.ndarray:
         """`hits` of always giving a question's commonest label: by name or, if better, by position."""
         result = np.zeros(len(self), bool)
-        for members in by_question(self).values():
+        for members in grouped(range(len(self)), lambda at: (self[at].question, self[at].type)).values():
             rows = [self[at] for at in members]
             names, positions = [row.options[row.gold or 0] for row in rows], [row.gold for row in rows]
             result[members] = max(_is_commonest(names), _is_commonest(positions), key=sum)

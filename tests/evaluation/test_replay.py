@@ -14,7 +14,7 @@ from engine.cli.commands import app
 from engine.deciders import decider
 from engine.evaluation import run
 from engine.evaluation.cases import Scored
-from engine.evaluation.replay.escalation import TaskModel, cheapest_plans, escalation_curve, fit_penalty
+from engine.evaluation.replay import TaskModel, cheapest_plans, escalation_curve, fit_penalty
 from engine.harness import Recorded
 from engine.readout.calibration import Calibration, Entry
 from engine.receipts.records import Receipts

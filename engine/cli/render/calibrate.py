@@ -18,9 +18,8 @@ _FIGURES = {"accuracy": metrics.accuracy, "log_loss": metrics.log_loss, "ece": m
 
 def report_of(fitted: Fitted, model: str, out: str, *, across_wordings: bool) -> Json:
     """The report that --json prints."""
-    findings = fitted.findings
-    before = [row for finding in findings for row in finding.before]
-    after = [row for finding in findings for row in finding.after]
+    before = [row for finding in fitted.findings for row in finding.before]
+    after = [row for finding in fitted.findings for row in finding.after]
     return {
         "version": VERSION,
         "file": out,
@@ -29,7 +28,7 @@ def report_of(fitted: Fitted, model: str, out: str, *, across_wordings: bool) ->
         "across_wordings": across_wordings,
         "repeats": fitted.repeats,
         "overall": _change(before, after),
-        "questions": [_question(finding) for finding in findings],
+        "questions": [_question(finding) for finding in fitted.findings],
     }
 
 
@@ -68,10 +67,9 @@ def print_report(report: Json) -> None:
     if report["repeats"]:
         print_line(f"Left out {report['repeats']:,} labels that repeat a state and question.")
 
-    bound = Bound(report["max_error"], report["confidence"])
-    error, confidence = percent(bound.max_error), percent(bound.confidence)
+    error, confidence = percent(report["max_error"]), percent(report["confidence"])
     print_line(f"Thresholds for at most {error} wrong among accepted, with {confidence} confidence", "bold")
-    fewest = fewest_for_threshold(bound)
+    fewest = fewest_for_threshold(Bound(report["max_error"], report["confidence"]))
     for verdict, names in grouped(questions, lambda name: _verdict(questions[name], fewest)).items():
         print_line(f"  {', '.join(names)}: {verdict}")
     if kinds := ", ".join(report["temperatures"]):
@@ -80,7 +78,8 @@ def print_report(report: Json) -> None:
         )
     elif all(found["kept"] == "nothing" for found in questions.values()):
         print_line("Nothing helped, so the file changes no probability.")
-    if varied := [name for name, found in questions.items() if _unpooled(found, report)]:
+    varied = [name for name, found in questions.items() if found["wordings"] > 1]
+    if varied and not report["across_wordings"]:
         print_line(
             f"Left alone, as no one wording has {FEWEST_STATES} labels: {', '.join(varied)}. "
             "--across-wordings fits such questions together."
@@ -109,10 +108,6 @@ def _row(name: str, found: Json) -> list[str]:
 def _judged(found: Json) -> bool:
     """Whether these labels could have shown the model's skill."""
     return found["states"] >= FEWEST_STATES and found["majority"] < 1
-
-
-def _unpooled(found: Json, report: Json) -> bool:
-    return found["wordings"] > 1 and not report["across_wordings"]
 
 
 def _verdict(found: Json, fewest: int) -> str:

@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from engine.cli.render.tables import print_line, print_table
 from engine.cli.render.text import Json
+from engine.evaluation import replay
 from engine.evaluation.intervals import fewest_states
-from engine.evaluation.replay.agreement import Agreement, Candidate, Reference
-from engine.evaluation.replay.escalation import EscalationPlan, TaskModel, cheapest_plans, too_few
+from engine.evaluation.replay import Agreement, Candidate, EscalationPlan, Reference, TaskModel
 
 VERSION = 1
 _THRESHOLDS_SHOWN = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -26,8 +26,8 @@ def report_of(
     names = [candidate.name for candidate in candidates]
     names = [f"{name} ({at})" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
     answers = [candidate.rows for candidate in candidates]
-    undecided = too_few(answers[0], agreement)  # every candidate answered the same cases
-    found = [] if undecided else cheapest_plans(answers, prices, reference_price, agreement)
+    undecided = replay.too_few(answers[0], agreement)  # every candidate answered the same cases
+    found = [] if undecided else replay.cheapest_plans(answers, prices, reference_price, agreement)
     plans = [_plan(plan, names, task) for plan in found]
     return {
         "version": VERSION,

@@ -1,6 +1,5 @@
 """The report of `doctor`: its measurements, and the faults and warnings that follow from them."""
 
-from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import BaseModel, computed_field
@@ -39,7 +38,7 @@ class ProbeResults(BaseModel):
     on_right: float  # the mean probability of the right option
     label_mass: float
     least_label_mass: float
-    first_option_bias: float  # in single readings, before option orders are averaged
+    first_option_bias: float  # in single prompts, before option orders are averaged
 
 
 class Drift(BaseModel):
@@ -74,50 +73,46 @@ class DoctorReport(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def findings(self) -> list[Finding]:
-        faults = [Finding(level="fault", check=check, message=text) for check, text in self._faults()]
-        warnings = [Finding(level="warning", check=check, message=text) for check, text in self._warnings()]
-        return faults + warnings
+        return [
+            Finding(level="fault" if check == "parity" else "warning", check=check, message=message)
+            for check, message in self._failed_checks().items()
+        ]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def verdict(self) -> Literal["ok", "warning", "fault"]:
         return self.findings[0].level if self.findings else "ok"
 
-    def _faults(self) -> Iterator[tuple[str, str]]:
+    def _failed_checks(self) -> dict[str, str]:
+        """A message for each check that failed, with the fault first."""
+        answers, failed = self.answers, {}
         most = EXACT_LOGIT if self.precision.startswith("float32") else ROUNDED_LOGIT
         if self.parity.logit > most or self.parity.probability > ROUNDED_PROBABILITY:
-            yield (
-                "parity",
+            failed["parity"] = (
                 "Forked and whole prompts disagree by more than rounding explains. "
-                "Compare with --dtype float32, --no-tune and --device cpu to find the cause.",
+                "Compare with --dtype float32, --no-tune and --device cpu to find the cause."
             )
-
-    def _warnings(self) -> Iterator[tuple[str, str]]:
-        answers = self.answers
         if answers.accuracy < LEAST_ACCURACY:
-            yield (
-                "accuracy",
+            failed["accuracy"] = (
                 f"The model gets only {answers.accuracy:.0%} of easy questions right, where chance gets "
-                f"{answers.chance:.0%}. Use a larger or instruction-tuned one.",
+                f"{answers.chance:.0%}. Use a larger or instruction-tuned one."
             )
         if answers.label_mass < LEAST_LABEL_MASS:
-            yield (
-                "label_mass",
+            failed["label_mass"] = (
                 f"Only {answers.label_mass:.0%} of the probability lands on the labels, so the model would "
-                "rather write something else. It may be a base model, or need another template.",
+                "rather write something else. It may be a base model, or need another template."
             )
         if abs(answers.first_option_bias) > MOST_BIAS:
             leaning = "favours" if answers.first_option_bias > 0 else "avoids"
-            yield (
-                "first_option_bias",
+            failed["first_option_bias"] = (
                 f"The model {leaning} the first option, whatever it says. "
-                "Averaging --orders or a calibration lessens that.",
+                "Averaging --orders or a calibration lessens that."
             )
         if self.drift and (self.drift.mean > MOST_MEAN_DRIFT or self.drift.worst > MOST_WORST_DRIFT):
-            yield (
-                "drift",
+            failed["drift"] = (
                 f"Quantisation moves probabilities by up to {self.drift.worst:.2f}. "
-                "Calibrate the quantised model, and set thresholds on it.",
+                "Calibrate the quantised model, and set thresholds on it."
             )
         if self.drift_skipped:
-            yield "drift", f"Drift from the unquantised model was not measured: {self.drift_skipped}"
+            failed["drift"] = f"Drift from the unquantised model was not measured: {self.drift_skipped}"
+        return failed

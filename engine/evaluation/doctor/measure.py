@@ -37,7 +37,7 @@ class ProbeAnswer:
     """The uncalibrated answer to one question of a probe."""
 
     kind: str
-    readings: list[_LabelLogits]
+    prompts: list[_LabelLogits]  # one for each way that the question is asked
     probabilities: list[float]
     right: int
 
@@ -67,8 +67,8 @@ def check_model(name: str, options: dict[str, Any]) -> DoctorReport:
 
 def examine(engine: Engine, asked: Sequence[ProbeAnswer]) -> DoctorReport:
     """Measure parity and memory, and summarise `asked`, which `ask_probes` gave for this engine."""
-    readings = [reading for question in asked for reading in question.readings]
-    spread = readings[:: -max(len(readings) // _PARITY_PROMPTS, 1)]  # evenly spaced, from the last
+    prompts = [prompt for question in asked for prompt in question.prompts]
+    spread = prompts[:: -max(len(prompts) // _PARITY_PROMPTS, 1)]  # evenly spaced, from the last
     return DoctorReport(
         model=engine.name,
         device=_device_name(engine.device),
@@ -81,8 +81,8 @@ def examine(engine: Engine, asked: Sequence[ProbeAnswer]) -> DoctorReport:
             accuracy=fmean(map(_credit, asked)),
             chance=fmean(1 / len(question.probabilities) for question in asked),
             on_right=fmean(question.probabilities[question.right] for question in asked),
-            label_mass=fmean(reading.mass for reading in readings),
-            least_label_mass=min(reading.mass for reading in readings),
+            label_mass=fmean(prompt.mass for prompt in prompts),
+            least_label_mass=min(prompt.mass for prompt in prompts),
             first_option_bias=fmean(_first_option_bias(q) for q in asked if q.kind != "score"),
         ),
     )
@@ -104,17 +104,17 @@ def _drift(quantized: Sequence[ProbeAnswer], unquantized: Sequence[ProbeAnswer])
 
 def _ask(engine: Engine, probe: Probe, scope: str) -> list[ProbeAnswer]:
     prompt = engine.prompter.encode(probe.request)
-    prompts = [prompt.prefix + suffix for suffix in prompt.suffixes]
-    rows = engine.next_token_logits(prompts, range(engine.vocab), scope=scope)
+    whole = [prompt.prefix + suffix for suffix in prompt.suffixes]
+    rows = engine.next_token_logits(whole, range(engine.vocab), scope=scope)
     read: defaultdict[tuple[int, ...], set[int]] = defaultdict(set)
-    for tokens, labels in zip(prompts, prompt.labels, strict=True):
+    for tokens, labels in zip(whole, prompt.labels, strict=True):
         read[tuple(tokens)].update(labels)  # one prompt may be read by its letters and by its words
-    readings = (
+    results = (
         _LabelLogits(tokens, labels, row[labels], row.softmax(0)[list(read[tuple(tokens)])].sum().item())
-        for tokens, labels, row in zip(prompts, prompt.labels, rows, strict=True)
+        for tokens, labels, row in zip(whole, prompt.labels, rows, strict=True)
     )
-    groups = [list(islice(readings, count)) for count in prompt.suffix_counts]
-    logits = [[reading.logits.numpy() for reading in group] for group in groups]
+    groups = [list(islice(results, count)) for count in prompt.suffix_counts]
+    logits = [[result.logits.numpy() for result in group] for group in groups]
     answers = read_answers(probe.request.questions, logits, prompt.corrections)
     asked = []
     for answer, group, right in zip(answers.values(), groups, probe.right, strict=True):
@@ -130,21 +130,19 @@ def _credit(question: ProbeAnswer) -> float:
 
 
 def _first_option_bias(question: ProbeAnswer) -> float:
-    """The probability that the first label gets, less the share of readings in which it is right.
+    """The probability that the first label gets, less the share of prompts in which it is right.
 
-    The first reading lists the options as given. A score's may not, so this is not for scores.
+    The first prompt lists the options as given. A score's may not, so this is not for scores.
     """
-    first = question.readings[0].labels[0]
-    places = [
-        (reading, reading.labels.index(first)) for reading in question.readings if first in reading.labels
-    ]
-    return fmean(reading.logits.softmax(0)[at].item() - (at == question.right) for reading, at in places)
+    first = question.prompts[0].labels[0]
+    places = [(prompt, prompt.labels.index(first)) for prompt in question.prompts if first in prompt.labels]
+    return fmean(prompt.logits.softmax(0)[at].item() - (at == question.right) for prompt, at in places)
 
 
-def _parity(engine: Engine, readings: Sequence[_LabelLogits]) -> Parity:
+def _parity(engine: Engine, prompts: Sequence[_LabelLogits]) -> Parity:
     """Compare forked logits with those of each prompt run alone, in a cache scope of its own."""
     pairs = [
-        (r.logits, engine.next_token_logits([r.tokens], r.labels, scope=uuid4().hex)[0]) for r in readings
+        (p.logits, engine.next_token_logits([p.tokens], p.labels, scope=uuid4().hex)[0]) for p in prompts
     ]
     return Parity(
         prompts=len(pairs),

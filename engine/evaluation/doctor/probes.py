@@ -4,22 +4,16 @@ The right option comes first about as often as chance would have it, so a model 
 scores at chance.
 """
 
-from dataclasses import dataclass
-
 from engine.schema import Choice, Noul, Question, Request, Score, Text
 
 
-@dataclass(frozen=True)
 class Probe:
-    """A request with its right answers."""
+    """A request, and for each of its questions the key of the right option."""
 
-    request: Request
-    right: list[str]  # for each question, the key of its right option
-
-
-def _probe(state: Text, *questions: tuple[Question, str]) -> Probe:
-    by_id = {str(at): question for at, (question, _) in enumerate(questions)}
-    return Probe(Request(state=state, questions=by_id), [right for _, right in questions])
+    def __init__(self, state: Text, *questions: tuple[Question, str]) -> None:
+        by_id = {str(at): question for at, (question, _) in enumerate(questions)}
+        self.request = Request(state=state, questions=by_id)
+        self.right = [right for _, right in questions]
 
 
 def _noul(instructions: str, right: str) -> tuple[Question, str]:
@@ -35,43 +29,43 @@ def _score(instructions: str, levels: str, right: str) -> tuple[Question, str]:
 
 
 PROBES = (
-    _probe(
+    Probe(
         "I was charged twice for my subscription this month. Please give me my money back.",
         _choice("Which team should handle this?", "shipping hiring billing", "billing"),
         _noul("Does the customer ask for a refund?", "yes"),
         _choice("What does the customer want?", "upgrade refund password", "refund"),
     ),
-    _probe(
+    Probe(
         "The soup was cold, the waiter was rude and the table was filthy. We will never come back.",
         _score("How was the visit?", "terrible average excellent", "terrible"),
         _choice("What is being reviewed?", "film laptop bank restaurant", "restaurant"),
         _noul("Did the writer enjoy the visit?", "no"),
     ),
-    _probe(
+    Probe(
         "The striker scored twice in the second half, and the home side won the cup final 3-1.",
         _choice("What is the topic?", "cooking sport finance weather", "sport"),
         _choice("How do the home fans feel?", "happy sad bored", "happy"),
         _noul("Is this a recipe?", "no"),
     ),
-    _probe(
+    Probe(
         {"command": "rm -rf /var/backups", "note": "permanently deletes every backup"},
         _noul("Does the command destroy data?", "yes"),
         _choice("What does the command do to the files?", "copies prints erases", "erases"),
         _score("How risky is the command?", "harmless dangerous", "dangerous"),
     ),
-    _probe(
+    Probe(
         "Bonjour, je voudrais réserver une chambre pour deux nuits à Paris.",
         _choice("Which language is this?", "German French Japanese", "French"),
         _choice("What kind of business is being addressed?", "hotel garage dentist", "hotel"),
         _choice("Which country is the writer going to?", "Brazil India Egypt France", "France"),
     ),
-    _probe(
+    Probe(
         "Heavy snow fell all night. The lake is frozen solid and the children are building a snowman.",
         _choice("Which season is it?", "summer winter", "winter"),
         _score("What is the temperature?", "cold mild hot", "cold"),
         _choice("What should one wear?", "swimsuit sandals coat", "coat"),
     ),
-    _probe(
+    Probe(
         {"review": "I love this phone! The battery lasts for days and the camera is superb."},
         _score("What is the sentiment?", "negative neutral positive", "positive"),
         _choice("Which department sells the product?", "electronics furniture groceries", "electronics"),

@@ -66,7 +66,7 @@ def logged(
 
 
 def _undone(answer: Answered, old: Calibration) -> list[Answered]:
-    """Undo `old`. The rows that it applied to come apart, since they used its prompt, which may be older."""
+    """Undo `old`, and split off the rows that it applied to: they used its prompt, which may be older."""
     if (applied := old.by_digest.get(answer.calibration or "")) is None:
         return [answer]
     undone, left_alone = [], []

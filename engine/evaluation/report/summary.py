@@ -13,7 +13,7 @@ import numpy as np
 from engine.evaluation import intervals, metrics
 from engine.evaluation.cases import Answered, Scored
 from engine.evaluation.intervals import Estimate, bootstrap, calibration_error, fewest_states, median, rate
-from engine.evaluation.labelled import Labelled, by_question, labelled
+from engine.evaluation.labelled import Labelled, grouped, labelled
 from engine.evaluation.report.flips import Flips
 
 VERSION = 1
@@ -97,19 +97,25 @@ def build_report(
         for row in labelled(answer.rows)
     ]
     overall = _summary(items, error_budget)
-    groups = by_question([item.row for item in items])
+    groups = grouped(items, lambda item: (item.row.question, item.row.type))  # wordings may differ
     questions = []
     for (name, kind), members in groups.items():
-        summary = overall if len(groups) == 1 else _summary([items[at] for at in members], error_budget)
+        summary = overall if len(groups) == 1 else _summary(members, error_budget)
         questions.append(replace(summary, question=name, type=kind))
     wrong = (item for item in items if item.row.predicted != item.row.gold)
     mistakes = [_mistake(item) for item in heapq.nlargest(MISTAKES, wrong, lambda item: item.row.top)]
     sources = _sources(answers)
-    notes = [*notes, *_caveats(answers, {name for name, _ in groups}, sources)]
+    notes = [*notes, *_caveats(answers, flips, {name for name, _ in groups}, sources)]
     return EvalReport(file, error_budget, sources, notes, overall, questions, mistakes)
 
 
-def _caveats(answers: Sequence[Answered], scored: set[str], sources: list[AnswerSource]) -> Iterator[str]:
+def _caveats(
+    answers: Sequence[Answered], flips: Sequence[Flips] | None, scored: set[str], sources: list[AnswerSource]
+) -> Iterator[str]:
+    if flips is not None:
+        yield "Flips cover choices only: a noul's sides are fixed, and a score's order is its meaning."
+        if any(flips) and (answers[0].calibration or answers[0].calibrated):
+            yield "A reordered choice is a new wording, so it is not calibrated. That can add flips."
     asked = dict.fromkeys(row.question for answer in answers for row in answer.rows)
     if unlabelled := [name for name in asked if name not in scored]:
         yield f"No case has a label for: {_excerpt(', '.join(unlabelled))}."

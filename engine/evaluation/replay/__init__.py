@@ -1,1 +1,0 @@
-"""Comparing deciders on logged decisions."""
