@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, cast
 
 from engine.deciders.spec import Spec, resolve_spec
@@ -77,9 +78,14 @@ def adapted(decider: Decider) -> RequestDecider | _Adapter:
     A `system_one` or `asystem_one` that the user wrote is always called, even in a subclass or a wrapper of
     a built-in decider: it may redact the state, for instance.
     """
-    methods = [getattr(decider, name, None) for name in ("system_one", "asystem_one", "answer", "aanswer")]
-    is_built_in = all(str(getattr(method, "__module__", "")).startswith("engine.") for method in methods[:2])
-    return cast(RequestDecider, decider) if is_built_in and all(methods) else _Adapter(decider)
+    for name in "system_one", "asystem_one":
+        method = getattr(decider, name, None)
+        is_own = type(method) is MethodType and method.__self__ is decider
+        # Not `__module__`, which `functools.wraps` copies to a user's wrapper.
+        home = getattr(method, "__globals__", {}).get("__name__", "")
+        if not (is_own and home.startswith("engine.")):
+            return _Adapter(decider)
+    return cast(RequestDecider, decider)
 
 
 def require_decider(decider: object, taker: str) -> None:
