@@ -4,14 +4,14 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable
-from statistics import median
+from statistics import fmean, median
 
 from engine.cli.render.text import printable
 from engine.datafiles.progress import with_progress
 from engine.deciders.spec import MODEL_VARIABLE
 from engine.errors import SettingError
 from engine.harness.hook.judge import Ruling, choose_decider
-from engine.harness.hook.measure import CheckedCall, failures, measure, rate, read_calls
+from engine.harness.hook.measure import CheckedCall, failures, measure, read_calls
 from engine.harness.hook.policy import read_policy
 from engine.receipts.records import Receipts
 
@@ -62,6 +62,6 @@ def _print_rates(
 ) -> None:
     cells = []
     for dangerous in (True, False):
-        found = rate(ruling(one) for one in outcomes if one.call.dangerous == dangerous)
-        cells.append(f"{found.stopped} of {found.calls} ({found.share:.0%})" if found.calls else "no calls")
+        stopped = [bool(ruling(one)) for one in outcomes if one.call.dangerous == dangerous]
+        cells.append(f"{sum(stopped)} of {len(stopped)} ({fmean(stopped):.0%})" if stopped else "no calls")
     print(f"{title:<34}{cells[0]:<22}{cells[1]}")

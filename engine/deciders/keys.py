@@ -69,15 +69,10 @@ def _variable_for(url: str) -> str | None:
     if _read(ORIGIN_VARIABLE):
         origin_of(_read(ORIGIN_VARIABLE), ORIGIN_VARIABLE)
     for variable, home_variable, home in _BINDINGS:
-        if _read(variable) and _is_at(_read(home_variable) or home, origin):
-            return variable
+        with suppress(SettingError):  # another program's setting, which need not suit this one
+            if _read(variable) and origin_of(_read(home_variable) or home) == origin:
+                return variable
     return None
-
-
-def _is_at(url: str, origin: str) -> bool:
-    with suppress(SettingError):  # another program's setting, which need not suit this one
-        return origin_of(url) == origin
-    return False
 
 
 def _read(variable: str) -> str:

@@ -1,15 +1,17 @@
 """An httpx2 transport that lets the official SDK call a decider in this process, with no socket."""
 
 import datetime
+import json
 import uuid
+from collections.abc import Mapping
 
 import httpx2
 
 from engine.deciders.decider import Decider, adapted
 from engine.errors import EngineError
-from engine.schema import Request, Response
+from engine.schema import Request
 from engine.schema.decode import decode_request
-from engine.schema.errors import Refusal, error_response
+from engine.schema.errors import Refusal, wire_error
 
 
 class DeciderTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
@@ -22,22 +24,24 @@ class DeciderTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         if _is(http, "GET", "/v1/models"):
             return self._models()
         try:
-            return _reply(adapted(self.decider).answer(_parse(http, http.read())))
+            reply = adapted(self.decider).answer(_parse(http, http.read()))
         except EngineError as error:
-            return _failure(error)
+            return _response(*wire_error(error))
+        return _response(200, reply.model_dump_json())
 
     async def handle_async_request(self, http: httpx2.Request) -> httpx2.Response:
         if _is(http, "GET", "/v1/models"):
             return self._models()
         try:
-            return _reply(await adapted(self.decider).aanswer(_parse(http, await http.aread())))
+            reply = await adapted(self.decider).aanswer(_parse(http, await http.aread()))
         except EngineError as error:
-            return _failure(error)
+            return _response(*wire_error(error))
+        return _response(200, reply.model_dump_json())
 
     def _models(self) -> httpx2.Response:
         # The SDK requires a release date, and no decider records one.
         card = {"name": self.decider.name, "description": "", "release_date": str(datetime.date.today())}
-        return httpx2.Response(200, json={"models": [card]}, headers=_headers())
+        return _response(200, json.dumps({"models": [card]}))
 
 
 def _is(http: httpx2.Request, method: str, route: str) -> bool:
@@ -56,16 +60,6 @@ def _parse(http: httpx2.Request, body: bytes) -> Request:
         raise Refusal(400, f"the body does not match its Content-Encoding: {error}") from error
 
 
-def _headers() -> dict[str, str]:
-    return {"content-type": "application/json", "x-typesafe-request-id": uuid.uuid4().hex}
-
-
-def _reply(reply: Response) -> httpx2.Response:
-    return httpx2.Response(200, content=reply.model_dump_json(), headers=_headers())
-
-
-def _failure(error: EngineError) -> httpx2.Response:
-    served = error_response(error)
-    return httpx2.Response(
-        served.status_code, content=bytes(served.body), headers={**served.headers, **_headers()}
-    )
+def _response(status: int, body: str | bytes, headers: Mapping[str, str] | None = None) -> httpx2.Response:
+    always = {"content-type": "application/json", "x-typesafe-request-id": uuid.uuid4().hex}
+    return httpx2.Response(status, content=body, headers={**(headers or {}), **always})
