@@ -1,18 +1,20 @@
 """The file of replies. Each line names its row, so a run asks exactly the rows that have no answer yet."""
 
+import json
 import os
 import sys
 import zlib
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import compress, count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
-from engine.batch.record import VERSION, RunRecord, Sources, read_record, record_path, write_record
+from pydantic import BaseModel
+
+from engine.batch.items import Sources
 from engine.batch.replies import OPENING, Line, Origin, changes, encode_id, encode_line, origin_in
 from engine.datafiles import log
 from engine.datafiles.output import write_output
@@ -20,7 +22,41 @@ from engine.datafiles.rows import Row
 from engine.errors import SettingError
 from engine.schema import Request
 
+VERSION = 2  # in version 1, only error lines named their row, and there were no options for reading
+_MAX_RECORD_BYTES = 2**16
 _MISSING = -1
+_SOURCE_NOUNS = {"input": "input", "questions": "questions file", "reading": "--state-column or --encoding"}
+
+
+class RunRecord(BaseModel):
+    """The `.run` file beside the replies, which says what they answer and who gave them."""
+
+    forkscore_batch: int = VERSION
+    sources: Sources
+    origin: Origin
+    tables: list[str] = []  # the SHA-256 of the tables that this run wrote, and so may replace
+
+
+def record_path(replies: Path) -> Path:
+    return Path(f"{replies.resolve()}.run")
+
+
+def _read_record(path: Path) -> RunRecord | None:
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return None
+    in_the_way = SettingError(f"{path} is in the way of this run's record. Choose another --out")
+    if not path.is_file():
+        raise in_the_way
+    with path.open("rb") as file:
+        data = file.read(_MAX_RECORD_BYTES)
+    try:
+        if (version := json.loads(data)["forkscore_batch"]) in (1, VERSION):
+            return RunRecord.model_validate_json(data)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise in_the_way from None
+    raise SettingError(
+        f"{path}: the format is version {version!r}, and this forkscore reads up to {VERSION}; upgrade it"
+    )
 
 
 @dataclass
@@ -30,19 +66,12 @@ class RowCounts:
     rows: int = 0
     errors: int = 0
 
-    def add(self, failed: bool) -> None:
-        self.rows += 1
-        self.errors += failed
-
 
 class RowIndex:
     """Each input row's line number, validity and id checksum, to check the output's lines against."""
 
     def __init__(self) -> None:
         self.lines, self.usable, self._ids = array("q"), bytearray(), array("I")
-
-    def __len__(self) -> int:
-        return len(self.lines)
 
     def add(self, row: Row) -> None:
         self.lines.append(row.line)
@@ -62,29 +91,35 @@ class RowIndex:
 class Output:
     """The locked file of replies. Call `recall`, `begin`, `add`, `finish`. `begin` is the first to write."""
 
-    def __init__(self, path: Path, rows: RowIndex) -> None:
+    def __init__(self, path: Path, rows: RowIndex, sources: Sources) -> None:
         self.path, self.counts = path, RowCounts()
-        self._rows, self._starts = rows, array("q", [_MISSING]) * len(rows)  # of each row's line, in bytes
+        self._rows, self._sources = rows, sources
+        self._starts = array("q", [_MISSING]) * len(rows.lines)  # of each row's line, in bytes
+        self._is_new = not path.exists()
         self._file = self._locked()
         self._record: RunRecord | None = None
         self._origin: Origin | None = None  # of the lines already there
         self._is_compact = self._in_order = True  # compact: `_rewrite` would drop nothing
         self._last = _MISSING  # the row of the file's last line
 
-    def recall(self, sources: Sources) -> bytes:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._file.close()
+        finally:  # a refused run leaves nothing behind
+            if failure and self._is_new and self.path.exists() and not self.path.stat().st_size:
+                self.path.resolve().unlink()
+
+    def recall(self) -> bytes:
         """Match the lines already there with their rows. Returns, for each row, whether to ask it."""
-        self._sources = sources
-        self._record = record = read_record(record_path(self.path))
+        self._record = record = _read_record(record_path(self.path))
         if self._file.seek(0, os.SEEK_END):
             if record is None:
                 raise self._refusal(f"exists, and no {record_path(self.path).name} shows that batch wrote it")
-            nouns = {
-                "input": "input",
-                "questions": "questions file",
-                "reading": "--state-column or --encoding",
-            }
-            for name, noun in nouns.items():
-                if getattr(record.sources, name) != getattr(sources, name):
+            for name, noun in _SOURCE_NOUNS.items():
+                if getattr(record.sources, name) != getattr(self._sources, name):
                     raise self._refusal(f"was begun with a different {noun}")
             self._origin = record.origin
             self._match_lines(record.forkscore_batch)
@@ -130,11 +165,8 @@ class Output:
         assert self._record is not None
         self._save(self._record.model_copy(update={"tables": tables}))
 
-    def close(self) -> None:
-        self._file.close()
-
     def _match_lines(self, version: int) -> None:
-        seen, kept_bytes = bytearray(len(self._rows)), 0
+        seen, kept_bytes = bytearray(len(self._starts)), 0
         by_position = shifted = False
         self._file.seek(0)
         for position, entry in enumerate(log.read(self._file, OPENING)):
@@ -168,7 +200,8 @@ class Output:
     def _place(self, at: int, start: int, failed: bool) -> None:
         self._in_order, self._last = self._in_order and at > self._last, at
         self._starts[at] = start
-        self.counts.add(failed)
+        self.counts.rows += 1
+        self.counts.errors += failed
 
     def _rewrite(self) -> None:
         """Put the lines in the order of the rows, without torn lines or errors that are to be retried."""
@@ -189,7 +222,8 @@ class Output:
 
     def _save(self, record: RunRecord) -> None:
         if record != self._record:
-            write_record(record_path(self.path), record)
+            text = record.model_dump_json() + "\n"
+            write_output(record_path(self.path), text, replaces=lambda old: _read_record(old) is not None)
             self._record = record
 
     def _locked(self) -> BinaryIO:
@@ -205,20 +239,6 @@ class Output:
 
     def _refusal(self, reason: str) -> SettingError:
         return SettingError(f"{self.path} {reason}. Choose another --out, or delete that file to start again")
-
-
-@contextmanager
-def open_output(path: Path, rows: RowIndex) -> Iterator[Output]:
-    """Open and lock the file of replies, creating it if need be."""
-    is_new = not path.exists()
-    output = Output(path, rows)
-    try:
-        with closing(output):
-            yield output
-    except BaseException:
-        if is_new and path.exists() and not path.stat().st_size:  # a refused run leaves nothing behind
-            path.resolve().unlink()
-        raise
 
 
 def _checksum(row_id: object) -> int:

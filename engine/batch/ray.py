@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from ray.data import ActorPoolStrategy, DataContext, ExecutionResources
 from ray.exceptions import RayError
 
 from engine.batch.replies import Line, Origin, changes, origin_of, reply_lines
-from engine.batch.run import Rows
+from engine.batch.run import Replies, RowReader
 from engine.cluster import Share
 from engine.core import Engine
 from engine.errors import EngineError
@@ -38,7 +39,7 @@ class _ChunkReply(NamedTuple):
 
 
 @contextmanager
-def on_ray(load: dict[str, Any], share: Share, rows: Rows) -> Iterator[tuple[Origin, Iterator[Line]]]:
+def on_ray(load: dict[str, Any], share: Share, rows: RowReader) -> Iterator[Replies]:
     """Yield the workers' origin and the rows' output lines. `load` holds `Engine.load`'s arguments."""
     with closing(_chunks(load, share, rows)) as chunks:
         origin, _, fault = next(chunks)
@@ -56,7 +57,7 @@ def _lines(chunks: Iterator[_ChunkReply], origin: Origin) -> Iterator[Line]:
             raise chunk.fault
 
 
-def _chunks(load: dict[str, Any], share: Share, rows: Rows) -> Generator[_ChunkReply, None, None]:
+def _chunks(load: dict[str, Any], share: Share, rows: RowReader) -> Generator[_ChunkReply, None, None]:
     """The replies, in the order of the rows. When a worker is lost, a new pool takes the rest.
 
     Ray could restart the one actor, but its chunks would wait for as long as the cluster has no room for it.
@@ -76,7 +77,7 @@ def _chunks(load: dict[str, Any], share: Share, rows: Rows) -> Generator[_ChunkR
             print(f"A worker failed ({type(error).__name__}); starting again from its rows.", file=sys.stderr)
 
 
-def _dataset(load: dict[str, Any], share: Share, rows: Rows, skip: int) -> ray.data.Dataset:
+def _dataset(load: dict[str, Any], share: Share, rows: RowReader, skip: int) -> ray.data.Dataset:
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     context = DataContext.get_current()
@@ -107,11 +108,11 @@ def _dataset(load: dict[str, Any], share: Share, rows: Rows, skip: int) -> ray.d
     )
 
 
-def _read(rows: Rows, skip: int, _: _Block) -> Iterator[_Block]:
+def _read(rows: RowReader, skip: int, _: _Block) -> Iterator[_Block]:
     yield _block([])  # the reply to an empty chunk gives the origin before any row is asked
     chunk, size = [], 0
-    for item in islice(rows(), skip, None):
-        chunk.append(packed := pickle.dumps(item))
+    for row in islice(rows(), skip, None):
+        chunk.append(packed := pickle.dumps(replace(row, cells=None)))  # a worker needs only the request
         size += len(packed)
         if len(chunk) == CHUNK_ROWS or size >= CHUNK_BYTES:
             yield _block(chunk)
@@ -133,10 +134,10 @@ class _ModelActor:
     def __call__(self, block: _Block) -> _Block:
         if self._fault:
             return _block(_ChunkReply(None, [], self._fault))
-        items = (pickle.loads(item) for cell in block["cell"] for item in pickle.loads(cell))
+        rows = (pickle.loads(row) for cell in block["cell"] for row in pickle.loads(cell))
         lines: list[Line] = []
         try:
-            lines.extend(reply_lines(self._engine, items, self._origin, concurrency=1))
+            lines.extend(reply_lines(self._engine, rows, self._origin, concurrency=1))
         except EngineError as error:
             return _block(_ChunkReply(self._origin, lines, error))
         return _block(_ChunkReply(self._origin, lines))

@@ -5,12 +5,12 @@ from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import tee
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from engine.batch.items import Item
 from engine.datafiles.log import encode
+from engine.datafiles.rows import Row
 from engine.deciders.decider import Decider, adapted
-from engine.deciders.many import answer_many
+from engine.deciders.many import in_threads
 from engine.errors import (
     EngineError,
     ModelError,
@@ -20,7 +20,7 @@ from engine.errors import (
     TooLongError,
 )
 from engine.schema import Noul, Request, Response
-from engine.schema.errors import error_response
+from engine.schema.errors import wire_error
 
 # What decides the answers, apart from the requests. Its keys appear in messages.
 Origin = dict[str, Any]
@@ -72,21 +72,39 @@ def changes(old: Origin, new: Origin) -> str:
 
 
 def reply_lines(
-    decider: Decider, items: Iterable[Item], origin: Origin, concurrency: int
+    decider: Decider, rows: Iterable[Row], origin: Origin, concurrency: int
 ) -> Generator[Line, None, None]:
-    """One line per item, in order. Raises at a fault that is not the row's, or a reply of another origin."""
-    items, read_ahead = tee(items)
-    requests = (item.request for item in read_ahead)
-    with closing(answer_many(decider, requests, concurrency, partial(_retry, decider))) as outcomes:
-        for item, outcome in zip(items, outcomes, strict=True):
+    """One line per row, in order. Raises at a fault that is not the row's, or a reply of another origin.
+
+    concurrency: the most calls at once. An engine ignores it, and fills its own forward passes.
+    """
+    rows, read_ahead = tee(rows)
+    requests = (row.request for row in read_ahead)
+    if is_engine := hasattr(decider, "outcomes"):
+        outcomes = decider.outcomes(requests)
+    else:
+        outcomes = in_threads(partial(_ask, decider), requests, concurrency)
+    with closing(outcomes):
+        for row, outcome in zip(rows, outcomes, strict=True):
+            # An engine refuses a request before any compute, so only its other errors are retried.
+            if is_engine and not isinstance(outcome, Response | RequestError):
+                outcome = _retry(decider, cast(Request, row.request), outcome)
             if isinstance(outcome, EngineError):
-                detail = json.loads(bytes(error_response(outcome).body))["detail"]
-                fields = {"error": detail}
+                fields = {"error": json.loads(wire_error(outcome).body)["detail"]}
             else:
                 fields = outcome.model_dump(mode="json")
                 if changed := changes(origin, origin_in(fields)):
                     raise EngineError(f"{decider.name} now answers with a different {changed}")
-            yield Line(encode_line(item.id, item.line, fields), "error" in fields)
+            yield Line(encode_line(row.id, row.line, fields), "error" in fields)
+
+
+def _ask(decider: Decider, request: Request | RequestError) -> Response | EngineError:
+    if isinstance(request, RequestError):
+        return request
+    try:
+        return adapted(decider).answer(request)
+    except EngineError as error:
+        return _retry(decider, request, error)
 
 
 def _retry(decider: Decider, request: Request, error: EngineError) -> Response | EngineError:

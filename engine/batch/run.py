@@ -8,26 +8,26 @@ from functools import partial
 from itertools import compress
 from pathlib import Path
 
-from engine.batch.items import Input, Item, sha256_of
-from engine.batch.output import Output, RowCounts, RowIndex, open_output
-from engine.batch.record import record_path, sources_of
+from engine.batch.items import Input, sha256_of
+from engine.batch.output import Output, RowCounts, RowIndex, record_path
 from engine.batch.replies import Line, Origin, origin_of, reply_lines
 from engine.batch.table import AnswerTable, replies_path
 from engine.datafiles.output import Inputs, check_output
 from engine.datafiles.progress import with_progress
-from engine.datafiles.rows import Rows as FileRows
+from engine.datafiles.rows import Row, Rows
 from engine.deciders.decider import Decider
 from engine.errors import EngineError, SettingError
 
-Rows = Callable[[], Iterator[Item]]  # reads the rows still to answer; it can be pickled
-Replier = Callable[[Rows], AbstractContextManager[tuple[Origin, Iterator[Line]]]]
+RowReader = Callable[[], Iterator[Row]]  # reads the rows still to answer; it can be pickled
+Replies = tuple[Origin, Iterator[Line]]
+Replier = Callable[[RowReader], AbstractContextManager[Replies]]
 
 
 def one_decider(opened: Callable[[], AbstractContextManager[Decider]], concurrency: int) -> Replier:
     """A replier that opens one decider in this process."""
 
     @contextmanager
-    def replier(rows: Rows) -> Iterator[tuple[Origin, Iterator[Line]]]:
+    def replier(rows: RowReader) -> Iterator[Replies]:
         with opened() as decider:
             origin = origin_of(decider)
             with closing(reply_lines(decider, rows(), origin, concurrency)) as lines:
@@ -55,12 +55,12 @@ def run_batch(
     replies, inputs = replies_path(out), [source.path, *inputs]
     for path in replies, record_path(replies):  # what they hold is checked under the lock
         check_output(path, replaces=lambda _: True, inputs=inputs)
-    sources, rows = sources_of(source), source.rows()
+    sources, rows = source.sources(), source.rows()
     if tell and rows.description:
         tell(rows.description)
     table = None if replies == out else AnswerTable(out, rows.columns, inputs)
-    with open_output(replies, _index(source.path, rows, table)) as output:
-        waiting = output.recall(sources)
+    with Output(replies, _index(source.path, rows, table), sources) as output:
+        waiting = output.recall()
         if table:
             table.check(output)
         _answer(source, waiting, replier, output)
@@ -72,7 +72,7 @@ def run_batch(
     return output.counts
 
 
-def _index(path: Path, rows: FileRows, table: AnswerTable | None) -> RowIndex:
+def _index(path: Path, rows: Rows, table: AnswerTable | None) -> RowIndex:
     """Reads the whole file, so that one which has to be refused costs no answers."""
     index, first = RowIndex(), None
     for row in rows:
@@ -87,7 +87,7 @@ def _index(path: Path, rows: FileRows, table: AnswerTable | None) -> RowIndex:
 
 def _answer(source: Input, waiting: bytes, replier: Replier, output: Output) -> None:
     counts, total = output.counts, len(waiting)
-    with replier(partial(_items, replace(source, path=source.path.absolute()), waiting)) as (origin, lines):
+    with replier(partial(_rows, replace(source, path=source.path.absolute()), waiting)) as (origin, lines):
         output.begin(origin)
         if counts.rows:
             print(f"Resuming: {counts.rows:,} of {total:,} rows are done.", file=sys.stderr)
@@ -102,5 +102,5 @@ def _answer(source: Input, waiting: bytes, replier: Replier, output: Output) -> 
             ) from error
 
 
-def _items(source: Input, waiting: bytes) -> Iterator[Item]:
-    return compress(source.items(), waiting)
+def _rows(source: Input, waiting: bytes) -> Iterator[Row]:
+    return compress(source.rows(), waiting)

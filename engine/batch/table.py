@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.batch.items import Input, sha256_of
-from engine.batch.output import Output
-from engine.batch.record import record_path
+from engine.batch.output import Output, record_path
 from engine.batch.replies import OPENING
 from engine.datafiles.columns import Columns
 from engine.datafiles.labels import option_names

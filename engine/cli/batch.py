@@ -11,8 +11,7 @@ from typer import Argument, Exit, Option
 from engine.cli.inputs import casefile, cluster, options
 
 if TYPE_CHECKING:
-    from engine.batch.replies import Line, Origin
-    from engine.batch.run import Rows
+    from engine.batch.run import Replies, RowReader
 
 ROWS_FAILED = 3  # the exit status; 1 is for a run that stopped, and 2 for wrong usage
 
@@ -22,10 +21,8 @@ def batch(
     out: Annotated[
         Path, Option("--out", metavar="OUT", help="JSON Lines, .csv or .tsv to write, or to resume.")
     ],
-    questions: casefile.Questions = None,
-    state_column: casefile.StateColumn = None,
-    id_column: casefile.IdColumn = None,
-    encoding: casefile.Encoding = None,
+    *,
+    reading: casefile.FileOptions,
     concurrency: Annotated[
         int, Option(min=1, max=100, metavar="N", help="Requests at once to a server.")
     ] = 8,
@@ -34,25 +31,23 @@ def batch(
     tune: options.Tune = True,
     model: options.Model = None,
     url: options.Url = None,
-    *,
     loading: options.Loading,
 ) -> None:
     """Answer every row of a file, in order. Run it again to resume, or to retry failed rows."""
     from engine.batch.items import Input
     from engine.batch.run import one_decider, run_batch
-    from engine.datafiles.columns import Reading
     from engine.datafiles.rows import read_questions
     from engine.deciders.spec import local_model
 
     cluster.check(ray, replicas)
-    spec, asked = options.spec_of(model, url), None if questions is None else read_questions(questions)
-    source = Input(file, asked, Reading(tuple(state_column or ()), id_column, encoding))
+    spec = options.spec_of(model, url)
+    source = Input(file, read_questions(reading.questions) if reading.questions else None, reading.reading())
     if ray is None:
         replier = one_decider(partial(loading.open, spec, tune=tune), concurrency)
     else:
         load = loading.given() | {"model": local_model(spec, "--ray"), "tune": tune}
         replier = partial(_on_ray, ray, replicas, load)
-    inputs = [questions, loading.calibration, loading.template]
+    inputs = [reading.questions, loading.calibration, loading.template]
     counts = run_batch(source, out, replier, inputs=inputs, tell=casefile.tell)
     summary = f"{out}: {counts.rows - counts.errors:,} answered, {counts.errors:,} failed."
     if counts.errors:
@@ -63,8 +58,8 @@ def batch(
 
 @contextmanager
 def _on_ray(
-    address: str, replicas: int | None, load: dict[str, Any], rows: "Rows"
-) -> Iterator[tuple["Origin", Iterator["Line"]]]:
+    address: str, replicas: int | None, load: dict[str, Any], rows: "RowReader"
+) -> "Iterator[Replies]":
     from engine.batch.ray import on_ray
 
     with cluster.on_cluster(address, replicas, load) as (share, load), on_ray(load, share, rows) as replies:

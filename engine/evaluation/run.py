@@ -4,27 +4,20 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from threading import Event
 from time import perf_counter
-from typing import cast
 
 from engine.datafiles.progress import with_progress
 from engine.deciders.decider import Decider, adapted
-from engine.deciders.many import answer_many
+from engine.deciders.many import in_threads
 from engine.digest import digest
 from engine.errors import EngineError, SettingError
-from engine.evaluation.cases import (
-    Answered,
-    Case,
-    calibrated_questions,
-    reply_probabilities,
-    scored_rows,
-)
+from engine.evaluation.cases import Answered, Case, calibrated_questions, reply_probabilities, scored_rows
 from engine.evaluation.journal import Journal, SavedAnswer
 from engine.evaluation.wordings import Wordings
 from engine.schema import Request, Response
 
 TIMED_CASES = 30
-SAME_ANSWER = 0.02  # hosted answers have two decimals, and the last one wavers
 
 
 def run_cases(decider: Decider, cases: Sequence[Case], *, resume: bool = True) -> list[Answered]:
@@ -47,13 +40,11 @@ def answer_cases(
     run = _CaseRunner(decider, cases)
     if not cases:
         return
-    first = run.alone(0)
-    if len(cases) > 1:
-        first.seconds = None
+    first = run.ask(0, timed=len(cases) == 1)
     yield 0, run.answered(0, first)
-    identity = _identity(decider, first) if resume else None
-    journal = Journal(identity, run.keys, lambda saved: _agree(first, saved.get(first.key, first)))
-    try:
+    with closing(Journal()) as journal:
+        if resume:
+            journal.open(decider, first, run.keys)
         left = [at for at in range(1, len(cases)) if run.keys[at] not in journal.saved]
         done = len(cases) - len(left)
         if (resumed := done - (first.key not in journal.saved)) > 1:
@@ -63,13 +54,11 @@ def answer_cases(
             if at and key in journal.saved:
                 yield at, run.answered(at, journal.saved[key])
         journal.saved.clear()
-        for at, entry in with_progress(run.answer(left), done, len(cases)):
-            answer = run.answered(at, entry)  # a reply that does not fit stops the run now, unsaved
-            journal.add(entry)
+        for at, saved in with_progress(run.answer(left), done, len(cases)):
+            answer = run.answered(at, saved)  # a reply that does not fit stops the run now, unsaved
+            journal.add(saved)
             yield at, answer
-        journal.close(finished=True)
-    finally:
-        journal.close()
+    journal.delete()
 
 
 def requests_of(cases: Sequence[Case]) -> list[Request]:
@@ -90,42 +79,53 @@ class _CaseRunner:
 
     def answer(self, left: list[int]) -> Iterator[tuple[int, SavedAnswer]]:
         """Answer the cases at these positions, the timed ones first."""
-        concurrency = getattr(self.decider, "untimed_concurrency", 1)
-        if concurrency > 1 or hasattr(self.decider, "system_one_many"):
-            timed = self._sample(per_question=concurrency > 1)
+        many = getattr(self.decider, "system_one_many", None)
+        # Through `adapted`, because a user's wrapper of a server's decider need not be thread-safe.
+        concurrency = getattr(adapted(self.decider), "untimed_concurrency", 1)
+        timed = self._sample(per_question=not many) if many or concurrency > 1 else set(left)
+        yield from ((at, self.ask(at)) for at in left if at in timed)
+        rest = [at for at in left if at not in timed]
+        if many and rest:
+            replies = iter(many(_request_of(self.cases[at]) for at in rest))
+            for at in rest:
+                with _blaming(self.cases[at]):
+                    reply = next(replies)
+                yield at, self._saved(at, reply, None)
         else:
-            timed = set(left)
-        yield from ((at, self.alone(at)) for at in left if at in timed)
-        yield from self._together([at for at in left if at not in timed], concurrency)
+            yield from self._in_threads(rest, concurrency)
 
-    def alone(self, at: int) -> SavedAnswer:
-        """Answer one case, and time it."""
-        request, ask = _request_of(self.cases[at]), adapted(self.decider).answer
-        with _blaming(self.cases[at]):
+    def ask(self, at: int, *, timed: bool = True) -> SavedAnswer:
+        case, decider = self.cases[at], adapted(self.decider)
+        with _blaming(case):
             start = perf_counter()
-            return self._entry(at, ask(request), perf_counter() - start)
+            reply = decider.answer(_request_of(case))
+            return self._saved(at, reply, perf_counter() - start if timed else None)
 
-    def _together(self, positions: list[int], concurrency: int) -> Iterator[tuple[int, SavedAnswer]]:
-        requests = (_request_of(self.cases[at]) for at in positions)
-        with closing(answer_many(self.decider, requests, concurrency)) as replies:
-            for done, at in enumerate(positions):
-                try:
-                    with _blaming(self.cases[at]):
-                        entry = self._entry(at, cast(Response, next(replies)), None)
-                except EngineError:
-                    if concurrency == 1:
-                        raise
-                    # The load itself may have caused a 429 or a timeout, so go on with one call at a time.
-                    yield from self._together(positions[done:], 1)
-                    return
-                yield at, entry
+    def _in_threads(self, positions: list[int], concurrency: int) -> Iterator[tuple[int, SavedAnswer]]:
+        """The load itself may cause a 429 or a timeout, so after a failure it asks one case at a time."""
+        failed, unanswered = Event(), []
 
-    def answered(self, at: int, entry: SavedAnswer) -> Answered:
+        def attempt(at: int) -> SavedAnswer | None:
+            try:
+                return None if failed.is_set() else self.ask(at, timed=False)
+            except EngineError:
+                failed.set()
+                return None
+
+        with closing(in_threads(attempt, positions, concurrency)) as attempts:
+            for at, saved in zip(positions, attempts, strict=True):
+                if saved:
+                    yield at, saved
+                else:
+                    unanswered.append(at)
+        yield from ((at, self.ask(at, timed=False)) for at in unanswered)
+
+    def answered(self, at: int, saved: SavedAnswer) -> Answered:
         case = self.cases[at]
         with _blaming(case):
-            rows = scored_rows(case, entry.probabilities, entry.calibrated_questions, self._wordings)
+            rows = scored_rows(case, saved.probabilities, saved.calibrated_questions, self._wordings)
         return Answered(
-            case, rows, entry.seconds, entry.model, entry.setup, entry.calibrated, entry.calibration
+            case, rows, saved.seconds, saved.model, saved.setup, saved.calibrated, saved.calibration
         )
 
     def _key(self, request: Request) -> str:
@@ -146,7 +146,7 @@ class _CaseRunner:
         groups = ([at for at in by_state.values() if at] for by_state in firsts.values())  # 0 is the warm-up
         return {each[i * len(each) // TIMED_CASES] for each in groups if each for i in range(TIMED_CASES)}
 
-    def _entry(self, at: int, reply: Response, seconds: float | None) -> SavedAnswer:
+    def _saved(self, at: int, reply: Response, seconds: float | None) -> SavedAnswer:
         return SavedAnswer(
             key=self.keys[at],
             probabilities=reply_probabilities(reply),
@@ -165,24 +165,3 @@ def _blaming(case: Case) -> Iterator[None]:
         yield
     except EngineError as error:
         raise EngineError(f"the case on line {case.line}: {error}") from error
-
-
-def _identity(decider: Decider, first: SavedAnswer) -> object | None:
-    """What must be equal for a run to resume. None if replies are calibrated and do not say how."""
-    if first.calibrated and first.calibration is None:
-        return None
-    device = str(getattr(decider, "device", ""))
-    return [
-        decider.name,
-        device,
-        first.model_dump(exclude={"probabilities", "seconds", "calibrated_questions"}),
-    ]
-
-
-def _agree(new: SavedAnswer, old: SavedAnswer) -> bool:
-    """Whether two answers to one request match. A server may change its model and keep its name."""
-    return all(
-        abs(probability - old.probabilities[name][option]) <= SAME_ANSWER
-        for name, options in new.probabilities.items()
-        for option, probability in options.items()
-    )

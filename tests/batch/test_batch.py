@@ -15,9 +15,10 @@ import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
-from engine.batch.items import Input, Item
+from engine.batch.items import Input
 from engine.batch.replies import origin_of, reply_lines
 from engine.cli.commands import app
+from engine.datafiles.rows import Row
 from engine.errors import (
     BusyError,
     EngineError,
@@ -147,7 +148,7 @@ def test_parquet_values_keep_their_types(tmp_path):
         "state.raw": [b"a", b"\xff"],
     }
     pq.write_table(pa.table(columns | {"note": ["unread"] * 2}), source := tmp_path / "in.parquet")
-    good, bad = Input(source, ASKED).items()
+    good, bad = Input(source, ASKED).rows()
     assert good.request.state == {"day": "2026-01-02", "chat": chat, "n": 0, "raw": "a"}
     assert isinstance(bad.request, RequestError)
     refused(source, "needs a questions file", None, None)
@@ -174,8 +175,8 @@ def test_a_killed_process_leaves_its_lines_and_no_lock(tmp_path):
     arguments = [source, "--out", out, "--questions", questions, "--model", "null"]
     script = (
         "import os, sys, engine.cli, engine.batch.output as o\n"
-        "add = o.RowCounts.add\n"
-        "o.RowCounts.add = lambda t, bad: os.kill(os.getpid(), 9) if t.rows == 19 else add(t, bad)\n"
+        "add = o.Output.add\n"
+        "o.Output.add = lambda to, line: os.kill(os.getpid(), 9) if to.counts.rows == 20 else add(to, line)\n"
         "import engine.batch.run; assert 'torch' not in sys.modules; engine.cli.main()"
     )
     assert subprocess.run([sys.executable, "-c", script, "batch", *arguments]).returncode == -9
@@ -477,7 +478,7 @@ def test_bad_rows_do_not_empty_the_engine():
 def test_endless_rows_are_read_only_a_little_ahead(opened, bad):
     decider, numbers = opened(), count()
     request = RequestError("bad") if bad else parse_request({"state": "Drip", "questions": QUESTIONS})
-    items = (Item(n, n, request) for n in islice(numbers, 10_000))
+    items = (Row(n, n, request, None) for n in islice(numbers, 10_000))
     stream = reply_lines(decider, items, origin_of(decider), 2)
     assert next(stream).failed == bad
     stream.close()

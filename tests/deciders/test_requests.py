@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,15 @@ def test_a_system_one_that_the_user_wrote_is_never_bypassed(tmp_path):
         def system_one(self, state, questions):
             return inner.system_one("redacted", questions)
 
-    for decider in Subclass(inner, tmp_path / "r"), Proxy():
+    class Decorated(Recorded):
+        @wraps(Recorded.system_one)
+        def system_one(self, state, questions):
+            return super().system_one("redacted", questions)
+
+    patched = Recorded(inner, tmp_path / "r")
+    patched.system_one = wraps(inner.system_one)(lambda _, questions: inner.system_one("redacted", questions))
+
+    for decider in Subclass(inner, tmp_path / "r"), Proxy(), Decorated(inner, tmp_path / "r"), patched:
         gate = Gate(decider, "q", RISKY, [("no", 1, "redacted")], on_error="failed")
         assert gate.decide("secret").action == "redacted"
 
@@ -105,6 +114,34 @@ def test_a_server_that_fails_under_load_is_asked_one_call_at_a_time(counting, co
     answers = run_cases(connect(url), CASES[:16], resume=False)
     assert [answer.case for answer in answers] == CASES[:16]
     assert len(calls) > 16
+
+
+def test_a_failure_costs_no_answer_twice_and_a_stopped_run_resumes(counting, connect, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cases = list({case.state_hash: case for case in CASES}.values())[:20]
+    broken = [cases[3].request.state]
+    url, calls = counting(lambda state, overlap: state in broken)
+    with pytest.raises(EngineError, match=f"the case on line {cases[3].line}:"):
+        run_cases(connect(url), cases)
+    refused = broken.pop()
+    assert rows_of(run_cases(connect(url), cases)) == rows_of(run_cases(NullDecider(), cases, resume=False))
+    states = [call["state"] for call in calls]
+    assert all(states.count(case.request.state) == 1 for case in cases[1:] if case.request.state != refused)
+
+
+def test_a_users_wrapper_of_a_server_gets_one_call_at_a_time(counting, connect):
+    url, calls = counting()
+    inner = connect(url)
+
+    class Proxy:
+        def __getattr__(self, name):
+            return getattr(inner, name)
+
+        def system_one(self, state, questions):
+            return inner.system_one(state, questions)
+
+    run_cases(Proxy(), CASES[:10], resume=False)
+    assert {call["overlap"] for call in calls} == {1}
 
 
 def test_a_case_that_fails_alone_too_is_named(counting, connect):
