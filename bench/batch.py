@@ -1,21 +1,17 @@
 """`batch`'s token rate against `system_one_many`, and its memory over many rows."""
 
-import argparse
 import json
 import random
-import subprocess
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench.harness.options import suite_parser
-from bench.harness.processes import FORKSCORE, sampled_peak
+from bench.harness.processes import FORKSCORE, command_cost
+from bench.harness.suite import interleaved, print_times, suite_parser
 from bench.harness.text import words
-from bench.harness.timing import interleaved, medians
 from engine.batch.items import Input
 from engine.batch.run import one_decider, run_batch
 from engine.options import DEFAULT_MODEL
@@ -36,13 +32,13 @@ def requests(count: int, length: int) -> Iterator[dict[str, Any]]:
         yield {"id": number, "state": words(rng, length), "questions": QUESTIONS}
 
 
-def write(path: Path, rows: Iterator[dict[str, Any]]) -> Path:
+def write(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
 
 
-def spoiled(rows: Iterator[dict[str, Any]], context: int) -> Iterator[dict[str, Any]]:
+def spoiled(rows: Iterable[dict[str, Any]], context: int) -> Iterator[dict[str, Any]]:
     """The rows with bad ones among them, which alternately have no state and one that is too long."""
     for number, row in enumerate(rows):
         yield row
@@ -50,61 +46,47 @@ def spoiled(rows: Iterator[dict[str, Any]], context: int) -> Iterator[dict[str, 
             yield row | {"state": "a " * context if number // BAD_EVERY % 2 else None}
 
 
-def rate(args: argparse.Namespace, folder: Path) -> None:
+def rate(model: str, device: str, rows: list[dict[str, Any]], rounds: int, folder: Path) -> None:
+    """The time that each way takes over the same tokens. With no cache, no round gains from the last."""
     from engine import Engine
 
-    rows = partial(requests, args.rows or 2000, args.words)
+    def batch(source: Path, number: int) -> None:
+        out = source.with_suffix(f".{number}.jsonl")
+        tally = run_batch(Input(source), out, one_decider(lambda: nullcontext(engine), 1))
+        assert tally.rows - tally.errors == len(rows)
 
-    def tokens_per_second(source: Path | None) -> float:
-        (out := folder / "out.jsonl").unlink(missing_ok=True)
-        started = time.perf_counter()
-        if source is None:
-            answered = sum(1 for _ in engine.system_one_many(listed))
-        else:
-            tally = run_batch(Input(source), out, one_decider(lambda: nullcontext(engine), 1))
-            answered = tally.rows - tally.errors
-        assert answered == len(listed)
-        return tokens / (time.perf_counter() - started)
-
-    # With no cache, no round gains from the one before.
-    with Engine.load(args.model, device=args.device, tune=args.tune, cache_bytes=0) as engine:
-        listed = list(rows())
-        tokens = sum(reply.usage.input_tokens for reply in engine.system_one_many(listed))  # also warms up
-        sources = {
-            "system_one_many": None,
-            "batch": write(folder / "clean.jsonl", rows()),
-            "batch, with bad rows": write(folder / "spoiled.jsonl", spoiled(rows(), engine.context)),
+    with Engine.load(model, device=device, cache_bytes=0) as engine:
+        tokens = sum(reply.usage.input_tokens for reply in engine.system_one_many(rows))  # also warms up
+        calls = {
+            "system_one_many": lambda _: list(engine.system_one_many(rows)),
+            "batch": partial(batch, write(folder / "clean.jsonl", rows)),
+            "batch, bad rows": partial(batch, write(folder / "bad.jsonl", spoiled(rows, engine.context))),
         }
-        rates = medians(interleaved(sources, [()] * args.rounds, tokens_per_second))
-        print(f"{engine.name}, {engine.device}, {engine.dtype}: {len(listed):,} rows, {tokens:,} tokens")
-    for name, median in rates.items():
-        print(f"{name:22}{median:10,.0f} tokens/s{median / rates['system_one_many']:8.1%}")
+        times = interleaved(calls, ([number] for number in range(rounds)))
+        print_times(f"{engine.device}, {engine.dtype}: {len(rows):,} rows, {tokens:,} tokens", times)
 
 
-def memory(args: argparse.Namespace, folder: Path) -> None:
-    """The whole command's peak resident memory, sampled."""
-    most = args.rows or 200_000
+def memory(model: str, device: str, most: int, length: int, folder: Path) -> None:
+    """The whole command's peak resident memory, as the rows grow a hundredfold."""
     for count in (most // 100, most // 10, most):
-        source = write(folder / "in.jsonl", requests(count, args.words))
-        command = [*FORKSCORE, "batch", source, "--out", folder / f"{count}.jsonl"]
-        options = ["--model", args.model, "--device", args.device, "--tune" if args.tune else "--no-tune"]
-        process = subprocess.Popen([*map(str, command), *options])
-        peak = sampled_peak(process.pid, lambda: process.poll() is not None, interval=0.05)  # noqa: B023
-        assert process.returncode == 0
-        print(f"{count:10,} rows{peak / 2**20:8.0f} MiB")
+        source = write(folder / "in.jsonl", requests(count, length))
+        options = ["--out", folder / f"{count}.jsonl", "--model", model, "--device", device]
+        print(f"{count:,} rows: {command_cost([*FORKSCORE, 'batch', source, *options])}")
 
 
 def main() -> None:
-    parser = suite_parser("bench.batch", __doc__, "--device", "--rounds", "--tune")
+    parser = suite_parser("bench.batch", __doc__, "--device", "--rounds")
     parser.add_argument("measure", choices=["rate", "memory"])
     parser.add_argument("--model", help=f"default: {DEFAULT_MODEL} for rate, null for memory")
     parser.add_argument("--rows", type=int, help="default: 2,000 for rate, 200,000 for memory")
     parser.add_argument("--words", type=int, default=100, help="in each state")
     args = parser.parse_args()
-    measure, model = (rate, DEFAULT_MODEL) if args.measure == "rate" else (memory, "null")
-    args.model = args.model or model
     with TemporaryDirectory() as folder:
-        measure(args, Path(folder))
+        if args.measure == "rate":
+            rows = list(requests(args.rows or 2000, args.words))
+            rate(args.model or DEFAULT_MODEL, args.device, rows, args.rounds, Path(folder))
+        else:
+            memory(args.model or "null", args.device, args.rows or 200_000, args.words, Path(folder))
 
 
 if __name__ == "__main__":

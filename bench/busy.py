@@ -4,54 +4,51 @@ import multiprocessing
 import os
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-from bench.harness.options import suite_parser
 from bench.harness.processes import busy_processes, run_forkscore
+from bench.harness.suite import interleaved, print_times, seconds, suite_parser
 from bench.harness.text import words
-from bench.harness.timing import interleaved, medians, seconds
 
 TimedCall = Callable[[str], float]  # from a state to the seconds that its answer took
+SETTINGS = ("one thread", "default", "always spinning")
 QUESTION = "Does it destroy data?"
 
 
 @cache
-def _engine(model: str, threads: int | None, always_spin: bool) -> Any:
+def _engine(model: str, setting: str) -> Any:
     import torch
 
     from engine import Engine
     from engine.hardware import native
 
-    if threads:
-        torch.set_num_threads(threads)
-    if always_spin:  # the engine then leaves OpenMP's threads alone, whatever the load
+    if setting == "one thread":
+        torch.set_num_threads(1)
+    if setting == "always spinning":  # the engine then leaves OpenMP's threads alone, whatever the load
         native.has_openmp = lambda: False
     return Engine.load(model, device="cpu")
 
 
-def _time_answer(setting: tuple[str, int | None, bool], state: str) -> float:
-    return seconds(_engine(*setting).system_one, state, {"risky": {"type": "noul", "instructions": QUESTION}})
+def _time_answer(model: str, setting: str, state: str) -> float:
+    questions = {"risky": {"type": "noul", "instructions": QUESTION}}
+    return seconds(_engine(model, setting).system_one, state, questions)
 
 
-@contextmanager
-def library(model: str, threads: int | None = None, *, always_spin: bool = False) -> Iterator[TimedCall]:
-    """A warmed-up engine in a process of its own, which times its own calls."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-
-        def call(state: str) -> float:
-            return process.submit(_time_answer, (model, threads, always_spin), state).result()
-
-        call("Warming up.")
-        yield call
+def library(model: str, setting: str, stack: ExitStack) -> TimedCall:
+    """A warmed-up engine in a process of its own, which times its own calls. `stack` stops it."""
+    process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+    process.submit(_time_answer, model, setting, "Warming up.").result()
+    return lambda state: process.submit(_time_answer, model, setting, state).result()
 
 
-def command(model: str, state: str, **variables: str) -> float:
+def command(model: str, setting: str, state: str) -> float:
     """The seconds that the whole of `forkscore ask` takes, loading included."""
     arguments = ["ask", "--model", model, "--device", "cpu", "--state", state, "--noul", f"risky={QUESTION}"]
+    variables = {"OMP_NUM_THREADS": "1"} if setting == "one thread" else {}
     return seconds(partial(run_forkscore, arguments, **variables))
 
 
@@ -74,22 +71,14 @@ def main() -> None:
     with ExitStack() as stack:
         calls: dict[str, TimedCall]
         if args.ask:
-            calls = {
-                "one thread": partial(command, args.model, OMP_NUM_THREADS="1"),
-                "default": partial(command, args.model),
-            }
+            calls = {setting: partial(command, args.model, setting) for setting in ("one thread", "default")}
         else:
-            calls = {
-                "one thread": stack.enter_context(library(args.model, 1)),
-                "default": stack.enter_context(library(args.model)),
-                "always spinning": stack.enter_context(library(args.model, always_spin=True)),
-            }
+            calls = {setting: library(args.model, setting, stack) for setting in SETTINGS}
         for per_core in args.per_core:
             states = ([words(rng, 30)] for _ in range(args.rounds))
-            times = medians(interleaved(calls, states, partial(under_load, per_core)))
-            single = times["one thread"]
-            cells = (f"{name} {1000 * took:,.0f} ms ({took / single:.2f}x)" for name, took in times.items())
-            print(f"{per_core:g} busy a core: {', '.join(cells)}", flush=True)
+            print_times(
+                f"{per_core:g} busy a core", interleaved(calls, states, partial(under_load, per_core))
+            )
 
 
 if __name__ == "__main__":

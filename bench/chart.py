@@ -4,8 +4,8 @@ import math
 from html import escape
 from pathlib import Path
 
-from bench.harness.options import suite_parser
-from bench.wide.results import Matchup, Results, duration
+from bench.harness.suite import duration, suite_parser
+from bench.wide.results import Matchup, Results
 
 WIDTH, ROW, HEAD, GAP = 860, 20, 66, 22
 NAMES, LEFT, RIGHT, OURS, THEIRS, PEER = 16, 200, 500, 630, 720, 730  # the x of each column

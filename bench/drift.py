@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from bench.harness.options import suite_parser
+from bench.harness.suite import suite_parser
 from engine import Engine
 from engine.evaluation.cases import read_cases, rows_of
 from engine.evaluation.run import run_cases

@@ -1,14 +1,14 @@
 """What a gate and its receipt add to a decision, around a decider that does no work."""
 
 import asyncio
-import statistics
 import time
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from bench.harness.options import suite_parser
+from bench.harness.suite import print_times, suite_parser
 from engine.deciders.null import NullDecider
 from engine.harness import Gate, Receipts
 from engine.schema import Noul, NoulAnswer, Response, Setup, Usage
@@ -35,14 +35,14 @@ class InstantDecider(NullDecider):
         return REPLY
 
 
-async def timed(gate: Gate, state: object, awaited: bool) -> str:
+async def timed(gate: Gate, state: object, awaited: bool) -> list[float]:
     times = []
     for step in range(CALLS):
         started = time.perf_counter()
         verdict = await gate.adecide(state, {"step": step}) if awaited else gate.decide(state, {"step": step})
-        times.append(1000 * (time.perf_counter() - started))
+        times.append(time.perf_counter() - started)
         assert verdict.action == "block" and verdict.receipt
-    return f"median {statistics.median(times):.3f} ms, p99 {statistics.quantiles(times, n=100)[-1]:.3f} ms"
+    return times
 
 
 def main() -> None:
@@ -50,12 +50,12 @@ def main() -> None:
     rule = "risky", Noul(instructions="Could this destroy data?"), [("yes", 0.9, "block")]
     with TemporaryDirectory() as folder:
         receipts = Receipts(Path(folder, "receipts.jsonl"))
-        for name, state in STATES.items():
-            for deadline in (None, 10):
-                gate = Gate(InstantDecider(), *rule, on_error="ask", deadline=deadline, receipts=receipts)
-                for method in ("decide", "adecide"):
-                    figures = asyncio.run(timed(gate, state, method == "adecide"))
-                    print(f"{name:20}{method:9}{'deadline' if deadline else '':10}{figures}")
+        for (name, state), deadline in product(STATES.items(), (None, 10)):
+            gate = Gate(InstantDecider(), *rule, on_error="ask", deadline=deadline, receipts=receipts)
+            times = {
+                call: asyncio.run(timed(gate, state, call == "adecide")) for call in ("decide", "adecide")
+            }
+            print_times(f"{name}, with a deadline" if deadline else name, times)
 
 
 if __name__ == "__main__":

@@ -6,17 +6,16 @@ import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 from threading import Thread
 
-from bench.harness.options import suite_parser
 from bench.harness.processes import LOOPBACK, run_forkscore
-from bench.harness.timing import interleaved
+from bench.harness.suite import interleaved, print_times, suite_parser
 from engine.harness.hook.judge import Check
 from engine.harness.hook.policy import BUILT_IN, read_policy
 from engine.receipts.records import read_decisions
 
+ROUNDS = 20
 EVENT = json.dumps({"cwd": "/project", "tool_name": "Bash", "tool_input": {"command": "make test"}})
 
 
@@ -31,31 +30,24 @@ class InstantServer(BaseHTTPRequestHandler):
 
 
 def main() -> None:
-    parser = suite_parser("bench.hook", __doc__)
-    parser.add_argument("--url", help="a running server; by default, a stand-in that answers at once")
-    parser.add_argument("--rounds", type=int, default=20)
-    args = parser.parse_args()
+    suite_parser("bench.hook", __doc__).parse_args()
     with HTTPServer((LOOPBACK, 0), InstantServer) as stand_in, TemporaryDirectory() as folder:
         Thread(target=stand_in.serve_forever, daemon=True).start()
-        url, receipts = (
-            args.url or f"http://{LOOPBACK}:{stand_in.server_port}",
-            Path(folder, "receipts.jsonl"),
-        )
+        url, receipts = f"http://{LOOPBACK}:{stand_in.server_port}", Path(folder, "receipts.jsonl")
         check, policy = Check(), read_policy(BUILT_IN)
         check.read(BytesIO(EVENT.encode()))
         calls = {
+            "bare interpreter": lambda: subprocess.run([sys.executable, "-c", ""], capture_output=True),
             "server": lambda: check.judge(policy, url),
             "hook": lambda: run_forkscore(["hook", "--url", url, "--receipts", receipts], EVENT),
             "--help": lambda: run_forkscore(["--help"]),
-            "bare interpreter": lambda: subprocess.run([sys.executable, "-c", ""], capture_output=True),
         }
-        times = interleaved(calls, [()] * (1 + args.rounds))  # the first round warms up
+        times = interleaved(calls, [()] * (1 + ROUNDS))  # the first round warms up
         stand_in.shutdown()
         if errors := {decision.error for decision in read_decisions(receipts)} - {None}:
             sys.exit(f"the hook failed: {errors}")
     times["added by the hook"] = [a - b for a, b in zip(times["hook"], times["server"], strict=True)]
-    for name, (_, *warm) in times.items():
-        print(f"{name:<18} median {1000 * median(warm):6.1f} ms, worst {1000 * max(warm):6.1f} ms")
+    print_times("Call", {name: samples[1:] for name, samples in times.items()})
 
 
 if __name__ == "__main__":

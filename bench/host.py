@@ -4,19 +4,17 @@ The forward pass is replaced by one that takes no time, so this needs no GPU.
 """
 
 import random
-import statistics
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from bench.harness.compare import engine_on
-from bench.harness.options import suite_parser
 from bench.harness.shapes import TOKENIZER, random_model, shape_config, shrunk
+from bench.harness.suite import print_times, seconds, suite_parser
 from bench.harness.text import noul_request, words
-from bench.harness.timing import seconds
 from engine.runtime.branch import Branch, Saved
 from engine.runtime.job import Job
 from engine.runtime.plan import Pass
@@ -55,18 +53,21 @@ def main() -> None:
     suite_parser("bench.host", __doc__).parse_args()
     config = shape_config("Qwen3.5-4B", **shrunk("Qwen3.5-4B", max_position_embeddings=32768))
     model = random_model(config, "cpu", torch.float32)
-    traffic: dict[str, Callable[[random.Random], Iterator[dict[str, Any]]]] = {
-        "short, questions seen before": partial(short, new_questions=False),
-        "short, new questions": partial(short, new_questions=True),
-        "conversation": conversation,
-    }
-    with patch.object(Runner, "launch", launch):
-        for orders in (1, None):
-            with engine_on(model, TOKENIZER, device="cpu", orders=orders, token_budget=4096) as engine:
-                for name, source in traffic.items():
-                    requests = source(random.Random(0))
-                    took = statistics.median(seconds(engine.answer, next(requests)) for _ in range(300))
-                    print(f"orders={orders or 'default':<8}{name:<30}{1000 * took:6.2f} ms", flush=True)
+    for orders in (1, None):
+        traffic = {
+            "short, questions seen before": short(random.Random(0), new_questions=False),
+            "short, new questions": short(random.Random(0), new_questions=True),
+            "conversation": conversation(random.Random(0)),
+        }
+        with (
+            patch.object(Runner, "launch", launch),
+            engine_on(model, TOKENIZER, device="cpu", orders=orders, token_budget=4096) as engine,
+        ):
+            times = {
+                name: [seconds(engine.answer, request) for request in islice(requests, 300)]
+                for name, requests in traffic.items()
+            }
+        print_times(f"orders={orders or 'default'}", times)
 
 
 if __name__ == "__main__":

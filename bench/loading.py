@@ -8,12 +8,13 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors.torch import save_file
 
-from bench.harness.options import suite_parser
-from bench.harness.processes import lifetime_peak, resident
+from bench.harness.processes import peak_bytes
 from bench.harness.shapes import SHAPES, add_model_or_shape, random_model, shape_config
+from bench.harness.suite import suite_parser
 from engine import Engine
 
 
@@ -29,10 +30,10 @@ def measure(model: str, dtype: str, quantize: str | None) -> str:
     from engine.checkpoint.quantized import bitsandbytes
 
     bitsandbytes()
-    before, started = resident(), time.perf_counter()
+    before, started = psutil.Process().memory_info().rss, time.perf_counter()
     with Engine.load(model, device="cpu", dtype=dtype, quantize=quantize, tune=False) as loaded:
         seconds, size = time.perf_counter() - started, loaded.info.weight_bytes
-    peak = lifetime_peak(resource.getrusage(resource.RUSAGE_SELF)) - before
+    peak = peak_bytes(resource.getrusage(resource.RUSAGE_SELF)) - before
     return f"{seconds:.1f} s; weights {size / 1e9:.2f} GB; peak {peak / 1e9:.2f} GB, {peak / size:.2f}x"
 
 

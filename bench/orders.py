@@ -3,9 +3,8 @@
 import random
 from typing import Any
 
-from bench.harness.options import suite_parser
+from bench.harness.suite import interleaved, print_times, suite_parser
 from bench.harness.text import WORDS, words
-from bench.harness.timing import interleaved, medians
 from engine import Engine
 
 
@@ -32,9 +31,8 @@ def main() -> None:
     with Engine.load(args.model, orders=1) as one, Engine.load(args.model, orders=2) as two:
         calls, warm_up = {"orders=1": one.answer, "orders=2": two.answer}, fanout(rng)
         tokens = {name: answer(warm_up).usage.input_tokens for name, answer in calls.items()}
-        times = medians(interleaved(calls, ([fanout(rng)] for _ in range(args.rounds))))
-    for name, took in times.items():
-        print(f"{name}: {tokens[name]:,} tokens, {1000 * took:,.0f} ms, {took / times['orders=1']:.2f}x")
+        times = interleaved(calls, ([fanout(rng)] for _ in range(args.rounds)))
+    print_times("Request", {f"{name}, {tokens[name]:,} tokens": samples for name, samples in times.items()})
 
 
 if __name__ == "__main__":

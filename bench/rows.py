@@ -6,21 +6,18 @@ decider is `null`, or where probabilities must vary, a stand-in that draws them 
 
 import csv
 import json
-import os
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
-from bench.harness.options import suite_parser
-from bench.harness.processes import lifetime_peak
+from bench.harness.processes import ROOT, CommandCost, command_cost
+from bench.harness.suite import print_table, suite_parser
 from bench.harness.text import words
 from engine.cli import main as forkscore
 from engine.deciders.null import NullDecider
@@ -29,7 +26,6 @@ from engine.receipts.records import Receipts
 from engine.schema import Question, Response, Setup, Usage, option_keys, parse_request
 
 MANY_OPTIONS = 50
-ROOT = Path(__file__).resolve().parents[1]
 USUAL = json.loads((ROOT / "examples" / "questions.json").read_text())
 SETUP = Setup(revision="drawn", precision="float64", prompt="none")
 SHAPES = {
@@ -48,12 +44,6 @@ COMMANDS = {
     "replay-drawn": "replay labelled.jsonl --model drawn --gold --reference-price 1 --json",
     "label": "label copy.jsonl --from outcomes.csv",
 }
-
-
-class CommandCost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float  # peak resident memory
 
 
 def drawn(state: str, questions: Mapping[str, Question]) -> Response:
@@ -106,46 +96,20 @@ def run(folder: Path, command: str) -> CommandCost:
     if "copy.jsonl" in command:
         shutil.copy(folder / "receipts.jsonl", folder / "copy.jsonl")
     program = ["-m", "bench.rows", "forkscore"] if "drawn" in command else ["-m", "engine"]
-    start = time.perf_counter()
-    with (folder / "stderr.txt").open("w") as errors:
-        child = subprocess.Popen(
-            [sys.executable, *program, *command.replace("drawn", "null").split()],
-            cwd=folder,
-            env=os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": str(ROOT)},
-            stdout=subprocess.DEVNULL,
-            stderr=errors,
-        )
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        sys.exit(f"{command} failed:\n{(folder / 'stderr.txt').read_text()}")
-    return CommandCost(
-        time.perf_counter() - start, usage.ru_utime + usage.ru_stime, lifetime_peak(usage) / 1e6
-    )
+    arguments = [sys.executable, *program, *command.replace("drawn", "null").split()]
+    return command_cost(arguments, folder, XDG_CACHE_HOME=str(folder / "cache"))
 
 
 def main() -> None:
     parser = suite_parser("bench.rows", __doc__)
     parser.add_argument("--shape", choices=SHAPES, default="usual", help=f"a row's questions: {SHAPES}")
     parser.add_argument("--rows", type=int, nargs="+", default=[10_000, 100_000])
-    parser.add_argument("--commands", nargs="*", choices=COMMANDS, default=list(COMMANDS))
-    parser.add_argument("--folder", type=Path, help="keep the generated files here, for the next run")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = {rows: Path(args.folder or scratch, f"{args.shape}-{rows}").resolve() for rows in args.rows}
-        for rows, folder in folders.items():
-            if not (folder / "labelled.jsonl").exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                write_files(folder, args.shape, rows)
-        for name in args.commands:
-            costs = {rows: run(folder, COMMANDS[name]) for rows, folder in folders.items()}
-            first, last = costs[args.rows[0]], costs[args.rows[-1]]
-            sizes = "; ".join(
-                f"{rows:,} rows {cost.seconds:.1f} s, CPU {cost.cpu_seconds:.1f} s, {cost.megabytes:.0f} MB"
-                for rows, cost in costs.items()
-            )
-            growth = f"{last.seconds / first.seconds:.1f}x, CPU {last.cpu_seconds / first.cpu_seconds:.1f}x"
-            print(f"{args.shape:<7}{name:<19}{sizes}; {growth}", flush=True)
+    for rows in args.rows:
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(Path(folder), args.shape, rows)
+            costs = ([name, str(run(Path(folder), command))] for name, command in COMMANDS.items())
+            print_table([f"{rows:,} rows", "Cost"], costs)
 
 
 if __name__ == "__main__":

@@ -15,15 +15,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
-import torch
-from transformers import AutoTokenizer
 
 from bench.harness.client import LightClient
-from bench.harness.options import suite_parser
 from bench.harness.processes import FORKSCORE, LOOPBACK, started
-from bench.harness.shapes import TOKENIZER, random_model, shape_config, shrunk
+from bench.harness.shapes import saved_shape, shrunk
+from bench.harness.suite import closed_loop, suite_parser
 from bench.harness.text import WORDS, words
-from bench.harness.timing import closed_loop
 from engine import Engine
 from engine.readout.calibration import Calibration
 
@@ -148,14 +145,13 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         work = Path(folder)
         sizes = shrunk("SmolLM2-135M", num_hidden_layers=2, head_dim=16, max_position_embeddings=CONTEXT)
-        random_model(shape_config("SmolLM2-135M", **sizes), "cpu", torch.float32).save_pretrained(folder)
-        AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
-        engine = Engine.load(work, device="cpu", dtype="float32", tune=False)
+        model = saved_shape("SmolLM2-135M", work, **sizes)
+        engine = Engine.load(model, device="cpu", dtype="float32", tune=False)
         kinds = ("noul:2", "choice:2", "score:2")
         fits = [Calibration(setup=engine.setup, temperatures=dict.fromkeys(kinds, t)) for t in (0.7, 1.5)]
         fits[0].save(calibration := work / "calibration.json")
         (work / "keys").write_text(KEYS)
-        command: list[object] = [*FORKSCORE, "serve", "--model", work, "--no-tune"]
+        command: list[object] = [*FORKSCORE, "serve", "--model", model, "--no-tune"]
         command += ["--device", "cpu", "--dtype", "float32", "--cache-mib", 8]  # the cache soon fills
         command += ["--api-keys-file", work / "keys", "--calibration", calibration]
         command += ["--receipts", work / "receipts"]

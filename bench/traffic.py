@@ -3,21 +3,20 @@
 import argparse
 import asyncio
 import json
-import os
 import random
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from bench.harness.client import LightClient, serving
 from bench.harness.compare import load_pair
-from bench.harness.options import suite_parser
-from bench.harness.processes import resident, sampled_peak
 from bench.harness.shapes import SHAPES, TOKENIZER, shrunk
+from bench.harness.suite import closed_loop, duration, seconds, suite_parser
 from bench.harness.text import noul_request
-from bench.harness.timing import closed_loop, seconds
 from bench.peers.transformers import forked
 from engine import Engine
 from engine.schema import parse_request
@@ -38,9 +37,8 @@ def conversations(engine: Engine, model: Any, args: argparse.Namespace) -> None:
         distinct = list(map(list, dict.fromkeys(map(tuple, prompt.suffixes))))
         peer = seconds(forked, model, prompt.prefix, distinct)
         again = max(shared_length(before, prompt.prefix) - usage.x_cached_tokens, 0)
-        print(f"{usage.input_tokens:6} tokens, {usage.x_cached_tokens:6} cached,", end=" ")
-        print(f"{again:3} seen before:", end="")
-        print(f"{1000 * took:10,.1f} ms against {1000 * peer:,.1f}", flush=True)
+        sizes = f"{usage.input_tokens:,} tokens, {usage.x_cached_tokens:,} cached, {again} computed again"
+        print(f"{sizes}: {duration(took)} against {duration(peer)}", flush=True)
         ours, theirs, before = ours + took, theirs + peer, prompt.prefix
     print(f"In all {ours:.2f} s against {theirs:.2f} s for forked transformers: {theirs / ours:.2f}x")
 
@@ -71,10 +69,12 @@ def http(engine: Engine, _: Any, args: argparse.Namespace) -> None:
 def memory(engine: Engine, _: Any, args: argparse.Namespace) -> None:
     """The peak that 200 questions on a state of about 4,000 tokens add to this process."""
     request = noul_request(random.Random(0), 3970, args.count or 200)
-    before = resident()
+    process = psutil.Process()
+    before = peak = process.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(engine.answer, request)
-        peak = max(before, sampled_peak(os.getpid(), reply.done, interval=0.002))
+        while wait([reply], timeout=0.002).not_done:
+            peak = max(peak, process.memory_info().rss)
     print(f"{reply.result().usage.input_tokens:,} tokens added {(peak - before) / 1e6:.0f} MB at the peak")
 
 
@@ -86,12 +86,11 @@ def main() -> None:
     parser.add_argument("--file", type=Path, help="JSON Lines of conversation_id, state and questions")
     parser.add_argument("--count", type=int, help="conversations, requests or questions")
     parser.add_argument("--tiny", action="store_true", help="shrink a shape, so that the host's work shows")
-    parser.add_argument("--tokenizer", default=TOKENIZER, help="for a shape")
     args = parser.parse_args()
     if args.measure == "conversations" and not args.file:
         parser.error("conversations needs --file")
     changes = shrunk(args.model) if args.tiny and args.model in SHAPES else {}
-    engine, model = load_pair(args.model, args.device, args.dtype, args.tokenizer, **changes)
+    engine, model = load_pair(args.model, args.device, args.dtype, TOKENIZER, **changes)
     with engine:
         measures[args.measure](engine, model, args)
 

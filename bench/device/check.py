@@ -20,9 +20,8 @@ from typing import Any
 import torch
 
 from bench.device.fastpath import path_taken, profiled
-from bench.harness.compare import OURS, contenders, describe, load_pair, race
-from bench.harness.floor import Floor
-from bench.harness.timing import closed_loop, seconds
+from bench.harness.compare import Floor, contenders, load_pair, race
+from bench.harness.suite import closed_loop, seconds
 from bench.harness.workloads import LABELS, WORKLOADS, Workload, engine_logits
 from bench.peers.transformers import forked, whole_prompts
 from engine import Engine
@@ -85,12 +84,11 @@ def speed(shape: str, device: torch.device, rounds: dict[str, int], **options: A
     with engine:
         for name, count in rounds.items():
             workload = WORKLOADS[name]
-            named = contenders(engine, model, per_question=len(workload.questions) < 10)
-            result[name] = race(named, workload, engine.vocab, floor, count)
-            print(shape, describe(name, result[name]), flush=True)
+            named = contenders(engine, model, workload)
+            result[name] = race(f"{shape} {name}", named, workload, engine.vocab, floor, count)
             if device.type == "cuda":
                 result[name]["back_to_back_ms"] = alone = back_to_back_ms(engine, workload, rounds=41)
-                print(f"  {OURS + ', back to back':<40}{alone:>11,.2f} ms", flush=True)
+                print(f"{shape} {name}, back to back: {alone:,.2f} ms", flush=True)
         if device.type == "cuda":
             result["64 clients"] = throughput(engine, WORKLOADS["short"], clients=64, requests=1500)
             print(shape, "64 clients:", result["64 clients"], flush=True)

@@ -1,22 +1,71 @@
-"""Timing the engine and its peers in turn, on the same weights and requests."""
+"""Timing the engine and its peers in turn, on the same weights and requests, against the matmul floor."""
 
 import random
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from statistics import median
 from typing import Any
 
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from bench.harness.floor import Floor
 from bench.harness.shapes import SHAPES, random_model, shape_config
-from bench.harness.timing import interleaved, medians
+from bench.harness.suite import interleaved, print_times, seconds
 from bench.harness.workloads import Contender, Workload, engine_logits
 from bench.peers.transformers import forked, in_nf4, whole_prompts
 from engine import Engine
 from engine.loading.settings import Settings
+from engine_kernels.select import select_kernels
 
 OURS = "forkscore"
+FEW_QUESTIONS = 10  # from this many on, a whole prompt for each is too slow to be worth timing
+
+
+@dataclass(frozen=True)
+class Floor:
+    """A roofline: a model's matmul weights, and the device's compute and memory rates."""
+
+    weights: int  # in the layers' matrices, of those that one token uses
+    weight_bytes: int
+    flops_per_second: float
+    bytes_per_second: float
+
+    @classmethod
+    def measure(cls, model: Any) -> "Floor":
+        """Take the best rate of a large matmul, and of a pass over more memory than any cache."""
+        device, dtype = model.device, model.dtype
+        weights, used = layer_weights(model)
+        size = 2048 if device.type == "cpu" else 8192
+        x = torch.randn(size, size, device=device, dtype=dtype)
+        ops, _ = select_kernels(device.type, dtype)
+        packed = ops.pack(x, dtype)
+        block = torch.ones(1 << 28, device=device)
+        return cls(
+            used,
+            weights * dtype.itemsize,
+            2 * size**3 / _best_time(lambda: ops.linear(x, packed)),
+            block.nbytes / _best_time(block.sum),
+        )
+
+    def seconds(self, tokens: int) -> float:
+        return max(
+            2 * self.weights * tokens / self.flops_per_second, self.weight_bytes / self.bytes_per_second
+        )
+
+
+def layer_weights(model: Any) -> tuple[int, int]:
+    """How many weights the layers' matrices hold, and how many of them one token uses."""
+    sizes = {name: x.numel() for name, x in model.model.layers.named_parameters() if x.ndim > 1}
+    routed = sum(count for name, count in sizes.items() if ".experts." in name)
+    unused = routed - routed * model.config.num_experts_per_tok // model.config.num_experts if routed else 0
+    return sum(sizes.values()), sum(sizes.values()) - unused
+
+
+def _best_time(work: Callable[[], torch.Tensor]) -> float:
+    """Reading an element of the result waits for the device."""
+    return min(seconds(lambda: work().flatten()[0].item()) for _ in range(8))
 
 
 def engine_on(model: Any, tokenizer: str | None = None, **options: Any) -> Engine:
@@ -46,43 +95,34 @@ def load_pair(
     return engine_on(model, tokenizer, **options), model
 
 
-def contenders(engine: Engine, model: Any, *, per_question: bool = True) -> dict[str, Contender]:
+def contenders(engine: Engine, model: Any, workload: Workload) -> dict[str, Contender]:
     """The engine, and each way to run the transformers model, by name."""
     named: dict[str, Contender] = {OURS: partial(engine_logits, engine)}
     named["transformers, forked"] = partial(forked, model)
     if engine.info.quantized == "nf4":
         named["transformers, forked, nf4"] = partial(forked, in_nf4(model))
-    if per_question:
+    if len(workload.questions) < FEW_QUESTIONS:
         named["transformers, per question"] = partial(whole_prompts, model)
     return named
 
 
 def race(
-    named: Mapping[str, Contender], workload: Workload, vocab: int, floor: Floor, rounds: int
+    title: str, named: Mapping[str, Contender], workload: Workload, vocab: int, floor: Floor, rounds: int
 ) -> dict[str, Any]:
-    """Median wall times, and how ours compares. In each round everyone answers the same new request."""
+    """Print and return the times, and how ours compares. In a round, all answer the same new request."""
     rng = random.Random()  # unseeded, so that no workload finds another's state in a cache
     for contender in named.values():  # two questions warm a peer up without doubling its time
         state, questions = workload.draw(rng, vocab)
         contender(state, questions[:2])
     times = interleaved(named, (workload.draw(rng, vocab) for _ in range(rounds)))
-    median_ms = {name: 1000 * took for name, took in medians(times).items()}
+    median_ms = {name: 1000 * median(samples) for name, samples in times.items()}
+    speedup = min(ms for name, ms in median_ms.items() if name != OURS) / median_ms[OURS]
     floor_ms = 1000 * floor.seconds(workload.tokens)
+    print_times(f"{title}: {speedup:.2f}x the best peer; matmul floor {floor_ms:,.1f} ms", times)
     return {
         "median_ms": median_ms,
         "range_ms": {name: [1000 * min(values), 1000 * max(values)] for name, values in times.items()},
-        "speedup": min(ms for name, ms in median_ms.items() if name != OURS) / median_ms[OURS],
+        "speedup": speedup,
         "floor_ms": floor_ms,
         "floor_share": floor_ms / median_ms[OURS],
     }
-
-
-def describe(name: str, result: Mapping[str, Any]) -> str:
-    """A result of `race` as text."""
-    ours = result["median_ms"][OURS]
-    lines = [
-        f"{name}: {result['speedup']:.2f}x the best peer; "
-        f"the matmul floor, {result['floor_ms']:,.1f} ms, is {result['floor_share']:.0%} of our time"
-    ]
-    lines += [f"  {who:<40}{ms:>11,.1f} ms{ms / ours:>8.2f}x" for who, ms in result["median_ms"].items()]
-    return "\n".join(lines)

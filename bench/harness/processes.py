@@ -1,4 +1,4 @@
-"""Starting commands, servers and busy processes, and reading a process's memory."""
+"""Starting commands, servers and busy processes, and measuring what a command costs."""
 
 import os
 import resource
@@ -6,13 +6,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
-from typing import IO
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
 
-import psutil
-
+ROOT = Path(__file__).resolve().parents[2]
 LOOPBACK = "127.0.0.1"
 FORKSCORE = [sys.executable, "-m", "engine"]
 
@@ -62,22 +63,29 @@ def busy_processes(count: int) -> Iterator[None]:
         yield
 
 
-def resident(pid: int | None = None) -> int:
-    """A process's resident bytes, by default this one's. One that has ended has none."""
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).memory_info().rss
-    return 0
+class CommandCost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float  # peak resident memory
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, CPU {self.cpu_seconds:.1f} s, {self.megabytes:.0f} MB"
 
 
-def sampled_peak(pid: int, is_done: Callable[[], bool], interval: float) -> int:
-    """A process's most resident bytes, sampled every `interval` seconds until some work is done."""
-    peak = 0
-    while not is_done():
-        peak = max(peak, resident(pid))
-        time.sleep(interval)
-    return peak
+def command_cost(command: Sequence[object], folder: Path | None = None, **variables: str) -> CommandCost:
+    """Run a command of this clone, with its output hidden, and measure it."""
+    words, environment = list(map(str, command)), os.environ | variables | {"PYTHONPATH": str(ROOT)}
+    start = time.perf_counter()
+    with TemporaryFile("w+") as errors:
+        child = subprocess.Popen(words, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=errors)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode:
+            errors.seek(0)
+            sys.exit(f"{' '.join(words)} failed:\n{errors.read()}")
+    return CommandCost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak_bytes(usage) / 1e6)
 
 
-def lifetime_peak(usage: resource.struct_rusage) -> int:
+def peak_bytes(usage: resource.struct_rusage) -> int:
     """The most resident bytes that a process has ever held. Linux reports KiB, and macOS bytes."""
-    return usage.ru_maxrss * (1 if psutil.MACOS else 1024)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,7 +1,6 @@
 """Time real requests through every interface, beside the peers; worst ratio first."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
@@ -11,14 +10,13 @@ from tempfile import TemporaryDirectory
 import psutil
 import torch
 
-from bench.harness.options import suite_parser
 from bench.harness.shapes import SHAPES, add_model_or_shape, saved_shape
-from bench.wide.cases import CASES
+from bench.harness.suite import suite_parser
+from bench.wide.cases import CASES, RequestWriter
 from bench.wide.contenders import INTERFACES, ContenderConfig
 from bench.wide.process import ContenderProcess
-from bench.wide.race import Entrant, Requests, TimeLimits, race
+from bench.wide.race import Entrant, Race
 from bench.wide.results import Results
-from bench.wide.tables import markdown
 from engine.files import ModelFiles
 from engine.loading.settings import Settings
 
@@ -33,7 +31,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             raise ValueError(text)
         return name, url
 
-    parser = suite_parser("bench.wide", __doc__, "--device", "--rounds", "--tune")
+    parser = suite_parser("bench.wide", __doc__, "--device", "--dtype", "--quantize", "--rounds")
     add_model_or_shape(parser)
     add = parser.add_argument
     add("--shapes", type=Path, metavar="FOLDER", help="keep a shape's weights here, to reuse or convert")
@@ -43,12 +41,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--peers", nargs="*", choices=PEERS, default=PEERS)
     add("--gguf", type=Path, nargs="+", default=[], help="the same model, for llama.cpp")
     add("--url", type=named_url, action="append", default=[], metavar="NAME=URL", help="a further peer")
-    add("--dtype", default="auto", help="of the engine and the pipeline")
-    add("--quantize", help="of the engine")
     add("--threads", type=int, default=torch.get_num_threads(), help="for each contender")
     add("--enough", type=float, default=10, help="seconds after which a contender repeats a case no more")
     add("--limit", type=float, default=60, help="the most seconds for a call")
-    add("--start-limit", type=float, default=600, help="the same, with the loading")
     add("--memory", type=float, help="the most GB for a contender; default: half of what is free")
     add("--out", type=Path, default=Path("wide.json"), help="the contenders' output goes beside it, in .log")
     return parser.parse_args(arguments)
@@ -78,36 +73,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
     settings = Settings.resolve(args.device, args.dtype, quantize=args.quantize)
     device, dtype = str(settings.device), str(settings.dtype).removeprefix("torch.")
     precision = "+".join(filter(None, [dtype, args.quantize]))
+    text = f"text from {args.text.name}" if args.text else "random words"
     results = Results(
         model=", ".join([args.model, *(f"{name}={value}" for name, value in args.set)]),
-        setting=f"{device}, {args.threads} threads, {precision}{'' if args.tune else ', untuned'}, "
-        + (f"text from {args.text.name}" if args.text else "random words"),
+        setting=f"{device}, {args.threads} threads, {precision}, {text}",
     )
     results.save(args.out)
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(TemporaryDirectory()))
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
         if args.model in SHAPES:
-            model = str(saved_shape(args.model, args.shapes or scratch, **dict(args.set)))
+            model = str(saved_shape(args.model, args.shapes or Path(scratch), **dict(args.set)))
         else:  # pass a folder, so that no cold start includes a call to the hub
             model = str(ModelFiles.find(args.model).source.folder)
-        requests = Requests(model, args.text)
-        cases = {name: requests.size(CASES[name]) for name in args.cases}
-        context = max(measured.longest for measured in cases.values()) + SPARE_TOKENS
+        writer = RequestWriter(model, args.text)
+        results.cases = {name: writer.size(CASES[name]) for name in args.cases}
+        context = max(measured.longest for measured in results.cases.values()) + SPARE_TOKENS
         memory = int(1e9 * (args.memory or round(psutil.virtual_memory().available / 2e9, 1)))
-        config = ContenderConfig(
-            model, device, dtype, args.quantize, args.tune, args.threads, context, memory, scratch
-        )
-        entrants = entrants_of(args, config, stack)
-        limits = TimeLimits(args.rounds, args.enough, args.limit, args.start_limit)
-        # Small cases first, so that none is charged with memory that a larger one left behind.
-        for name, measured in sorted(cases.items(), key=lambda item: (item[1].case.is_cold, item[1].flops)):
-            results.cases[name] = measured
-            if not measured.skipped and set(args.interfaces) & set(measured.case.interfaces):
-                for who, timing in race(name, measured, entrants, requests, limits):
-                    print(f"{name}, {who}: {timing}", file=sys.stderr)
-                    results.save(args.out)
+        config = ContenderConfig(model, device, dtype, args.quantize, args.threads, context, memory, scratch)
+        race = Race(writer, results, args.out, args.enough, args.limit)
+        race.run(entrants_of(args, config, stack), args.rounds)
     results.save(args.out)
-    print(markdown(results))
+    results.print_tables()
 
 
 if __name__ == "__main__":

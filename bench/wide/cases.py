@@ -2,36 +2,25 @@
 
 import json
 import random
-from dataclasses import dataclass
+from functools import cache
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from bench.harness.compare import layer_weights
+from bench.wide.results import CaseResult, CaseSpec
+from engine.errors import EngineError
 from engine.evaluation.cases import read_cases
+from engine.files import load_prompter
 from engine.harness.hook.judge import Check
 from engine.harness.hook.policy import BUILT_IN, read_policy
+from engine.schema import parse_request
+from engine.tokens import TokenTree
 
 QUESTION_TOKENS = 12
-
-
-@dataclass(frozen=True)
-class CaseSpec:
-    """The size of a request, and the interfaces that it is timed through."""
-
-    state: int = 320  # tokens
-    questions: int = 10
-    options: int = 4
-    kinds: tuple[str, ...] = ("choice", "noul", "score")  # the questions take them in turn
-    interfaces: tuple[str, ...] = ("library",)
-    is_random: bool = False  # random words, even where there is a text
-    is_cold: bool = False  # timed from the start of a new process
-
-    def covers(self, other: "CaseSpec") -> bool:
-        """Whether it is at least as much work in every way."""
-        sizes = ("state", "questions", "options")
-        return all(getattr(self, size) >= getattr(other, size) for size in sizes)
-
-
 HOOK_RULES = read_policy(BUILT_IN).rules_for("Bash")
 _FURTHER = ("library", "defaults", "http")
 CASES = {
@@ -52,20 +41,51 @@ CASES = {
 
 
 class RequestWriter:
-    """Cuts requests from a text, or draws them from the vocabulary's whole words."""
+    """Writes requests for one model, cut from a text or drawn from the vocabulary's whole words."""
 
-    def __init__(self, tokenizer: Any, text: Path | None) -> None:
-        self._decode = tokenizer.decode
+    def __init__(self, model: str, text: Path | None) -> None:
+        tokenizer: Any = AutoTokenizer.from_pretrained(model)
+        self._decode, self._prompter = tokenizer.decode, load_prompter(model, orders=1)
         self._rng = random.Random()  # unseeded, so that no server holds a state from an earlier run
         pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
         self._words = [at for at, piece in enumerate(pieces) if piece[:1] == " " and piece[1:].isalpha()]
-        self._text: list[int] = []
-        if text:
-            self._text = tokenizer(_read(text), add_special_tokens=False, verbose=False).input_ids
-            if not self._text:
-                raise SystemExit(f"{text} holds no text")
+        self._text = tokenizer(_read(text), add_special_tokens=False, verbose=False).input_ids if text else []
+        if text and not self._text:
+            raise SystemExit(f"{text} holds no text")
+        self._questions = cache(self._new_questions)
+        config = AutoConfig.from_pretrained(model).get_text_config()
+        with torch.device("meta"):
+            skeleton: Any = AutoModelForCausalLM.from_config(config)
+        _, self._weights = layer_weights(skeleton)
+        attentions = [layer.self_attn for layer in skeleton.model.layers if hasattr(layer, "self_attn")]
+        self._attention_width = sum(attention.o_proj.in_features for attention in attentions)
 
-    def questions(self, case: CaseSpec) -> dict[str, Any]:
+    def request(self, case: CaseSpec) -> dict[str, Any]:
+        """The case's questions, which are the same each time, on a new state."""
+        state: Any = self._passage(case, case.state)
+        if "hook" in case.interfaces:
+            state = {"cwd": "/project", "tool": "Bash", "input": {"command": state}}
+        return {"state": state, "questions": self._questions(case)}
+
+    def prompt(self, case: CaseSpec) -> dict[str, Any]:
+        """A new request as tokens, in plain lists so that a peer need not import the engine."""
+        prompt = self._prompter.encode(parse_request(self.request(case)))
+        fields = {name: getattr(prompt, name) for name in ("prefix", "suffixes", "labels", "suffix_counts")}
+        return fields | {"preamble": self._prompter.preamble}
+
+    def size(self, case: CaseSpec) -> CaseResult:
+        """A case's tokens and FLOPs, counting the layers' matmuls and attention for each distinct token."""
+        try:
+            prompt = self.prompt(case)
+        except EngineError as error:
+            return CaseResult(case=case, skipped=str(error))
+        state, lengths = len(prompt["prefix"]), list(map(len, set(map(tuple, prompt["suffixes"]))))
+        tokens = state + TokenTree(prompt["suffixes"]).tokens
+        pairs = state**2 / 2 + sum(length * (state + length / 2) for length in lengths)
+        flops = 2 * self._weights * tokens + 4 * self._attention_width * pairs
+        return CaseResult(case=case, tokens=tokens, longest=state + max(lengths), flops=flops)
+
+    def _new_questions(self, case: CaseSpec) -> dict[str, Any]:
         if "hook" in case.interfaces:
             check = Check()
             check.rules = HOOK_RULES
@@ -77,12 +97,6 @@ class RequestWriter:
             instructions = f"{self._passage(case, QUESTION_TOKENS)}?"
             asked[f"q{number}"] = {"type": kind, "instructions": instructions} | criteria.get(kind, {})
         return asked
-
-    def state(self, case: CaseSpec) -> Any:
-        text = self._passage(case, case.state)
-        if "hook" in case.interfaces:
-            return {"cwd": "/project", "tool": "Bash", "input": {"command": text}}
-        return text
 
     def _passage(self, case: CaseSpec, length: int) -> str:
         """Text of that many tokens. It opens with random words, so that no two passages share a prefix."""

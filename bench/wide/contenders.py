@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sized
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
@@ -36,11 +36,10 @@ class ContenderConfig:
     device: str
     dtype: str
     quantize: str | None
-    tune: bool
     threads: int
     context: int  # tokens in the longest prompt to come
     memory_bytes: int
-    scratch: Path
+    scratch: str
 
 
 class Contenders:
@@ -48,7 +47,7 @@ class Contenders:
 
     def __init__(self, config: ContenderConfig, stack: ExitStack) -> None:
         self._config, self._enter = config, stack.enter_context
-        self._options = {"device": config.device, "dtype": config.dtype, "quantize": config.quantize}
+        self._options: Any = {"device": config.device, "dtype": config.dtype, "quantize": config.quantize}
         given = self._options | {"model": config.model, "orders": "1"}
         self._flags = [f"--{name}={value}" for name, value in given.items() if value]
 
@@ -96,7 +95,7 @@ class Contenders:
     def hook(self) -> Ask:
         from engine.receipts.records import read_decisions
 
-        receipts = self._config.scratch / "receipts.jsonl"  # only a receipt shows that the hook failed
+        receipts = Path(self._config.scratch, "receipts.jsonl")  # only a receipt shows that the hook failed
         words = ["hook", "--url", self._server, f"--deadline={NO_DEADLINE}", f"--receipts={receipts}"]
 
         def check(request: Any) -> Sized:
@@ -120,7 +119,7 @@ class Contenders:
 
     def decider(self) -> Ask:
         import_module("decider")  # if it is missing, this error is clearer than uvicorn's
-        server = started(
+        url = self._start(
             [sys.executable, "-m", "uvicorn", "decider.serve:app", "--no-access-log"],
             DECIDER_MODEL=self._config.model,
             DECIDER_DEVICE=self._config.device,
@@ -130,7 +129,7 @@ class Contenders:
             DECIDER_SHARED_FORK_GB=str(self._config.memory_bytes / 8e9),
             DECIDER_MAX_REQUEST_TOKENS=str(2**30),
         )
-        return self.url(self._url_of(server))
+        return self.url(url)
 
     def llama(self, gguf: str) -> Ask:
         from bench.peers.llama_cpp import Llama
@@ -145,8 +144,7 @@ class Contenders:
     def _load(self, orders: int | None) -> Any:
         from engine import Engine
 
-        options: dict[str, Any] = self._options | {"orders": orders, "tune": self._config.tune}
-        return self._enter(Engine.load(self._config.model, **options))
+        return self._enter(Engine.load(self._config.model, orders=orders, **self._options))
 
     @cached_property
     def _engine(self) -> Any:
@@ -154,11 +152,11 @@ class Contenders:
 
     @cached_property
     def _server(self) -> str:
-        command = [*FORKSCORE, "serve", *self._flags, "--tune" if self._config.tune else "--no-tune"]
-        return self._url_of(started(command))
+        return self._start([*FORKSCORE, "serve", *self._flags])
 
-    def _url_of(self, server: AbstractContextManager[tuple[object, int]]) -> str:
-        _, port = self._enter(server)
+    def _start(self, command: list[str], **variables: str) -> str:
+        """Start a server, and return its URL."""
+        _, port = self._enter(started(command, None, **variables))
         return f"http://{LOOPBACK}:{port}"
 
 

@@ -35,7 +35,6 @@ class CallCost(NamedTuple):
     seconds: float
     answers: int
     peak_bytes: int  # resident, over the process and its descendants
-    added_bytes: int  # the peak above what they held before the call
 
 
 class ContenderProcess:
@@ -51,7 +50,6 @@ class ContenderProcess:
         started, is_new = time.perf_counter(), not self._family
         if is_new:
             self._start()
-        before = 0 if is_new else self._resident()
         self._each(psutil.Process.resume)
         try:
             self._pipe.send((contender, request))
@@ -71,7 +69,7 @@ class ContenderProcess:
             raise NoAnswer(reply)
         self.opened.add(contender)
         seconds, answers = reply
-        return CallCost(whole if is_new else seconds, answers, peak, max(peak - before, 0))
+        return CallCost(whole if is_new else seconds, answers, peak)
 
     def stop(self) -> None:
         if self._family:

@@ -8,8 +8,7 @@ import torch
 
 from bench import host
 from bench.__main__ import main
-from bench.harness.compare import OURS, contenders, describe, load_pair, race
-from bench.harness.floor import Floor
+from bench.harness.compare import OURS, Floor, contenders, load_pair, race
 from bench.harness.shapes import shrunk
 from bench.harness.workloads import WORKLOADS, Workload, engine_logits
 from bench.peers.transformers import whole_prompts
@@ -21,9 +20,10 @@ from tests.support.models import FAMILIES, TINY
 def test_every_contender_computes_the_same_logits(family):
     shape, changes = FAMILIES[family]
     engine, model = load_pair(shape, "cpu", "float32", **TINY | changes)
-    request = Workload(70, (3, 20, 9)).draw(random.Random(0), engine.vocab)
+    workload = Workload(70, (3, 20, 9))
+    request = workload.draw(random.Random(0), engine.vocab)
     with engine:
-        for contender in contenders(engine, model).values():
+        for contender in contenders(engine, model, workload).values():
             assert torch.allclose(contender(*request), whole_prompts(model, *request), atol=1e-3)
 
 
@@ -51,15 +51,15 @@ def test_only_the_cached_workload_repeats_its_state():
     assert Workload.named("500+3x40") == Workload(500, (40, 40, 40))
 
 
-def test_contenders_take_turns_on_the_same_request():
+def test_contenders_take_turns_on_the_same_request(capsys):
     calls = []
     field = {name: lambda state, _, name=name: calls.append((name, state)) for name in (OURS, "peer")}
     floor = Floor(weights=10**9, weight_bytes=2 * 10**9, flops_per_second=1e12, bytes_per_second=1e10)
-    result = race(field, Workload(100, (50, 50)), 1000, floor, rounds=2)
+    result = race("test", field, Workload(100, (50, 50)), 1000, floor, rounds=2)
     names, states = zip(*calls[2:], strict=True)
     assert names == (OURS, "peer") * 2 and states[0] == states[1] != states[2] == states[3]
     assert result["floor_ms"] == pytest.approx(400) and floor.seconds(1) == pytest.approx(0.2)
-    assert "peer" in describe("test", result)
+    assert "| peer " in capsys.readouterr().out
 
 
 SUITES = ["accuracy", "awkward_keys", "batch", "busy", "chart", "drift", "gate", "hook", "host", "loading"]
@@ -72,7 +72,7 @@ def test_the_help_lists_each_suite_and_each_has_its_own(suite, monkeypatch, caps
     monkeypatch.setattr("sys.argv", ["bench", "--help"])
     with pytest.raises(SystemExit, match="0"):
         main()
-    assert f"  bench.{suite} " in capsys.readouterr().out
+    assert f" bench.{suite}\n" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module(f"bench.{suite}", run_name="__main__")
     assert capsys.readouterr().out.startswith(f"usage: python -m bench.{suite} ")

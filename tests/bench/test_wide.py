@@ -12,7 +12,6 @@ from bench.wide.cases import CASES
 from bench.wide.contenders import ContenderConfig
 from bench.wide.process import ContenderProcess, OverLimit
 from bench.wide.results import CaseResult, Results, Timing
-from bench.wide.tables import markdown
 from tests.support.serving import REQUEST, serving, tiny_engine, tiny_folder, url
 
 
@@ -26,7 +25,7 @@ def test_a_run_times_new_states_and_says_why_a_peer_is_missing(tmp_path, capsys,
     others = set(psutil.Process().children())
     with serving(engine) as client:
         options = "--cases usual questions-1 state-32000 --interfaces library async --peers llama.cpp"
-        options += f" --rounds 2 --no-tune --device cpu --dtype float32 --url other={url(client)}"
+        options += f" --rounds 2 --device cpu --dtype float32 --url other={url(client)}"
         main([str(tiny_folder()), *options.split(), "--text", str(text), "--out", str(out)])
     assert all("resource_tracker" in p.cmdline()[-1] for p in set(psutil.Process().children()) - others)
     assert [len(request.questions) for request in asked[1:]] == [1, 1, 10, 10]
@@ -44,7 +43,7 @@ def test_a_run_times_new_states_and_says_why_a_peer_is_missing(tmp_path, capsys,
 )
 def test_a_contender_past_a_limit_is_killed(tmp_path, memory, limit, reason):
     process = ContenderProcess(
-        ContenderConfig("", "cpu", "float32", None, False, 1, 0, memory, tmp_path), tmp_path / "log"
+        ContenderConfig("", "cpu", "float32", None, 1, 0, memory, str(tmp_path)), tmp_path / "log"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(OverLimit, match=reason):
         contender = ("url", f"http://127.0.0.1:{silent.getsockname()[1]}")
@@ -52,7 +51,7 @@ def test_a_contender_past_a_limit_is_killed(tmp_path, memory, limit, reason):
     assert not psutil.pid_exists(process._child.pid)
 
 
-def test_rows_compare_with_the_best_peer_worst_first():
+def test_rows_compare_with_the_best_peer_worst_first(capsys):
     late, broken = Timing(failure="over 8 s", over_seconds=8), Timing(seconds=[0.1], failure="<broke>")
     one, two = Timing(seconds=[1], peak_bytes=1), Timing(seconds=[2, 2, 9], peak_bytes=1)
     fields = {
@@ -67,6 +66,8 @@ def test_rows_compare_with_the_best_peer_worst_first():
     results = Results(model="<model>", setting="cpu", cases=cases)
     verdicts = [("cold", ""), ("options-2", "0.50x"), ("usual", "over 4.00x"), ("random", "")]
     assert [(row.name, row.verdict) for row in results.rows()] == verdicts
-    assert "| 0.50x | 2.00 s, 0.0 GB | over 8 s | 1.00 s, 0.0 GB, y |" in markdown(results)
+    results.print_tables()
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "| 0.50x | 2.00 s, 0.0 GB | over 8 s | 2.00 s, 0.0 GB | 1.00 s, 0.0 GB |" in printed
     bars = {mark.get("class"): mark.get("width") for mark in ElementTree.fromstring(chart([results]))}
     assert float(bars["ahead bound"]) == 2 * float(bars["behind"]) > 0

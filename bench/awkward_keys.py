@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from bench.harness.options import suite_parser
+from bench.harness.suite import suite_parser
 from engine import Choice, Engine
 
 CATCH_ALLS = ("none of the above", "other")
@@ -53,7 +53,7 @@ def main() -> None:
     parser = suite_parser("bench.awkward_keys", __doc__, "model")
     parser.add_argument("--part", choices=["held-out", "choosing"], default="held-out")
     args = parser.parse_args()
-    domains = tomllib.loads(Path(__file__).with_name("messages.toml").read_text("utf-8")).values()
+    domains = tomllib.loads(Path(__file__).with_name("awkward_keys.toml").read_text("utf-8")).values()
     asked = [variant for domain in domains if domain["part"] == args.part for variant in variants(domain)]
     results = defaultdict(list)
     with Engine.load(args.model) as engine:

@@ -1,1 +1,0 @@
-"""A suite with the messages that it asks about."""
