@@ -34,17 +34,16 @@ def main() -> None:
 
     engine, model = load_pair(args.model, args.device, args.dtype, quantize=args.quantize, **dict(args.set))
     with engine, ExitStack() as servers:
+        named = contenders(engine, model)
         context = max(workload.state + max(workload.questions) for workload in workloads.values()) + 64
-        llamas = {}
         for gguf in args.gguf:
             server = llama_server(args.llama_server, gguf, context, torch.get_num_threads())
-            llamas[f"llama-server, {gguf.stem}"] = servers.enter_context(server)
+            named[f"llama-server, {gguf.stem}"] = servers.enter_context(server)
         floor = Floor.measure(model)
         precision = f"{engine.dtype}, {args.quantize}" if args.quantize else engine.dtype
         print(f"{args.model}, {engine.device}, {precision}, {engine.kernels} kernels,", end=" ")
         print(f"matmul at {floor.flops_per_second / 1e9:,.0f} GFLOP/s; median of {args.rounds}")
         for name, workload in workloads.items():
-            named = contenders(engine, model, workload) | llamas
             race(name, named, workload, model.config.vocab_size, floor, args.rounds)
 
 

@@ -2,28 +2,20 @@
 
 import math
 import tomllib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from bench.harness.suite import suite_parser
+from bench.harness.suite import print_table, suite_parser
 from engine import Choice, Engine
 
 CATCH_ALLS = ("none of the above", "other")
 
 
-class Variant(NamedTuple):
-    """One way to ask about a message, and the right answer."""
-
-    kind: str
-    message: str
-    question: Choice
-    gold: str
-
-
-def variants(domain: dict[str, Any]) -> Iterator[Variant]:
+def variants(domain: dict[str, Any]) -> Iterator[tuple[str, str, Choice, str]]:
+    """Each way to ask about each message: its name, the message, the question and the right answer."""
     topics = {key: topic for key, topic in domain.items() if isinstance(topic, dict)}
     keys, meanings = list(topics), [topic["means"] for topic in topics.values()]
     choices: dict[str, dict[str, str | None]] = {
@@ -37,16 +29,16 @@ def variants(domain: dict[str, Any]) -> Iterator[Variant]:
         for number, message in enumerate(topic["messages"]):
             for kind, criteria in choices.items():
                 question = Choice(instructions=domain["instructions"], criteria=criteria)
-                yield Variant(kind, message, question, list(criteria)[at])
+                yield kind, message, question, list(criteria)[at]
             is_false = number % 2  # every other message is asked about a topic that is not its own
             asked = f"Is this message about {meanings[at - is_false]}?"
             for sides in ("yes", "no"), ("true", "false"):
                 question = Choice(instructions=asked, criteria=dict.fromkeys(sides))
-                yield Variant(f"keys {', '.join(sides)}", message, question, sides[is_false])
+                yield f"keys {', '.join(sides)}", message, question, sides[is_false]
     for message in domain["off_topic"]:
         for name in CATCH_ALLS:
             question = Choice(instructions=domain["instructions"], criteria=dict.fromkeys([*keys, name]))
-            yield Variant(f"off topic, with {name!r}", message, question, name)
+            yield f"off topic, with {name!r}", message, question, name
 
 
 def main() -> None:
@@ -55,15 +47,14 @@ def main() -> None:
     args = parser.parse_args()
     domains = tomllib.loads(Path(__file__).with_name("awkward_keys.toml").read_text("utf-8")).values()
     asked = [variant for domain in domains if domain["part"] == args.part for variant in variants(domain)]
-    results = defaultdict(list)
+    requests = ({"state": message, "questions": {"q": question}} for _, message, question, _ in asked)
+    right, losses = Counter[str](), defaultdict(list)
     with Engine.load(args.model) as engine:
-        replies = engine.system_one_many({"state": v.message, "questions": {"q": v.question}} for v in asked)
-        for variant, reply in zip(asked, replies, strict=True):
-            answer = reply.choices["q"]
-            results[variant.kind].append((answer.choice == variant.gold, answer.probabilities[variant.gold]))
-    for kind, rows in results.items():
-        right, loss = sum(hit for hit, _ in rows), fmean(-math.log(p) for _, p in rows)
-        print(f"{kind:40}{right:3} of {len(rows)}   log loss {loss:.2f}")
+        for (kind, _, _, gold), reply in zip(asked, engine.system_one_many(requests), strict=True):
+            right[kind] += reply.choices["q"].choice == gold
+            losses[kind].append(-math.log(reply.choices["q"].probabilities[gold]))
+    rows = ([kind, f"{right[kind]} of {len(each)}", f"{fmean(each):.2f}"] for kind, each in losses.items())
+    print_table(["Options", "Right", "Log loss"], rows)
 
 
 if __name__ == "__main__":

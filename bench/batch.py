@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from bench.harness.processes import FORKSCORE, command_cost
-from bench.harness.suite import interleaved, print_times, suite_parser
-from bench.harness.text import words
+from bench.harness.suite import interleaved, suite_parser
+from bench.harness.workloads import words
 from engine.batch.items import Input
 from engine.batch.run import one_decider, run_batch
 from engine.options import DEFAULT_MODEL
@@ -47,7 +48,7 @@ def spoiled(rows: Iterable[dict[str, Any]], context: int) -> Iterator[dict[str, 
 
 
 def rate(model: str, device: str, rows: list[dict[str, Any]], rounds: int, folder: Path) -> None:
-    """The time that each way takes over the same tokens. With no cache, no round gains from the last."""
+    """The rate of each way to answer the same rows. With no cache, no round gains from the last."""
     from engine import Engine
 
     def batch(source: Path, number: int) -> None:
@@ -63,7 +64,10 @@ def rate(model: str, device: str, rows: list[dict[str, Any]], rounds: int, folde
             "batch, bad rows": partial(batch, write(folder / "bad.jsonl", spoiled(rows, engine.context))),
         }
         times = interleaved(calls, ([number] for number in range(rounds)))
-        print_times(f"{engine.device}, {engine.dtype}: {len(rows):,} rows, {tokens:,} tokens", times)
+        print(f"{engine.name}, {engine.device}, {engine.dtype}: {len(rows):,} rows, {tokens:,} tokens")
+    rates = {name: tokens / median(samples) for name, samples in times.items()}
+    for name, each in rates.items():
+        print(f"{name}: {each:,.0f} tokens/s, {each / rates['system_one_many']:.1%}")
 
 
 def memory(model: str, device: str, most: int, length: int, folder: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from bench.harness.processes import busy_processes, run_forkscore
 from bench.harness.suite import interleaved, print_times, seconds, suite_parser
-from bench.harness.text import words
+from bench.harness.workloads import words
 
 TimedCall = Callable[[str], float]  # from a state to the seconds that its answer took
 SETTINGS = ("one thread", "default", "always spinning")
@@ -76,9 +76,8 @@ def main() -> None:
             calls = {setting: library(args.model, setting, stack) for setting in SETTINGS}
         for per_core in args.per_core:
             states = ([words(rng, 30)] for _ in range(args.rounds))
-            print_times(
-                f"{per_core:g} busy a core", interleaved(calls, states, partial(under_load, per_core))
-            )
+            times = interleaved(calls, states, partial(under_load, per_core))
+            print_times(f"{per_core:g} busy a core", times)
 
 
 if __name__ == "__main__":

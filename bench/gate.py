@@ -35,8 +35,8 @@ class InstantDecider(NullDecider):
         return REPLY
 
 
-async def timed(gate: Gate, state: object, awaited: bool) -> list[float]:
-    times = []
+async def timed(gate: Gate, state: object, method: str) -> list[float]:
+    times, awaited = [], method == "adecide"
     for step in range(CALLS):
         started = time.perf_counter()
         verdict = await gate.adecide(state, {"step": step}) if awaited else gate.decide(state, {"step": step})
@@ -52,9 +52,7 @@ def main() -> None:
         receipts = Receipts(Path(folder, "receipts.jsonl"))
         for (name, state), deadline in product(STATES.items(), (None, 10)):
             gate = Gate(InstantDecider(), *rule, on_error="ask", deadline=deadline, receipts=receipts)
-            times = {
-                call: asyncio.run(timed(gate, state, call == "adecide")) for call in ("decide", "adecide")
-            }
+            times = {method: asyncio.run(timed(gate, state, method)) for method in ("decide", "adecide")}
             print_times(f"{name}, with a deadline" if deadline else name, times)
 
 

@@ -14,7 +14,7 @@ import torch
 from bench.harness.compare import engine_on
 from bench.harness.shapes import TOKENIZER, random_model, shape_config, shrunk
 from bench.harness.suite import print_times, seconds, suite_parser
-from bench.harness.text import noul_request, words
+from bench.harness.workloads import noul_request, words
 from engine.runtime.branch import Branch, Saved
 from engine.runtime.job import Job
 from engine.runtime.plan import Pass

@@ -4,7 +4,7 @@ import random
 from typing import Any
 
 from bench.harness.suite import interleaved, print_times, suite_parser
-from bench.harness.text import WORDS, words
+from bench.harness.workloads import WORDS, words
 from engine import Engine
 
 

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 from bench.harness.processes import ROOT, CommandCost, command_cost
 from bench.harness.suite import print_table, suite_parser
-from bench.harness.text import words
+from bench.harness.workloads import words
 from engine.cli import main as forkscore
 from engine.deciders.null import NullDecider
 from engine.readout import answer_from, softmax

@@ -20,7 +20,7 @@ from bench.harness.client import LightClient
 from bench.harness.processes import FORKSCORE, LOOPBACK, started
 from bench.harness.shapes import saved_shape, shrunk
 from bench.harness.suite import closed_loop, suite_parser
-from bench.harness.text import WORDS, words
+from bench.harness.workloads import WORDS, words
 from engine import Engine
 from engine.readout.calibration import Calibration
 

@@ -16,7 +16,7 @@ from bench.harness.client import LightClient, serving
 from bench.harness.compare import load_pair
 from bench.harness.shapes import SHAPES, TOKENIZER, shrunk
 from bench.harness.suite import closed_loop, duration, seconds, suite_parser
-from bench.harness.text import noul_request
+from bench.harness.workloads import noul_request
 from bench.peers.transformers import forked
 from engine import Engine
 from engine.schema import parse_request

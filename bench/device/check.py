@@ -20,9 +20,9 @@ from typing import Any
 import torch
 
 from bench.device.fastpath import path_taken, profiled
-from bench.harness.compare import Floor, contenders, load_pair, race
+from bench.harness.compare import Floor, contenders, engine_logits, load_pair, race
 from bench.harness.suite import closed_loop, seconds
-from bench.harness.workloads import LABELS, WORKLOADS, Workload, engine_logits
+from bench.harness.workloads import LABELS, WORKLOADS, Workload
 from bench.peers.transformers import forked, whole_prompts
 from engine import Engine
 from engine.checkpoint.memory import free_bytes
@@ -79,12 +79,11 @@ def drift(shape: str, device: torch.device, half: str, workload: Workload, **cha
 def speed(shape: str, device: torch.device, rounds: dict[str, int], **options: Any) -> dict[str, Any]:
     """Time workloads beside transformers, each for its number of `rounds`, and profile them."""
     engine, model = load_pair(shape, str(device), "auto", **options)
-    floor = Floor.measure(model)
+    floor, named = Floor.measure(model), contenders(engine, model)
     result: dict[str, Any] = {"dtype": str(engine.dtype), "floor": vars(floor)}
     with engine:
         for name, count in rounds.items():
             workload = WORKLOADS[name]
-            named = contenders(engine, model, workload)
             result[name] = race(f"{shape} {name}", named, workload, engine.vocab, floor, count)
             if device.type == "cuda":
                 result[name]["back_to_back_ms"] = alone = back_to_back_ms(engine, workload, rounds=41)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, _ExperimentalConfig, profile
 
-from bench.harness.workloads import Workload, engine_logits
+from bench.harness.compare import engine_logits
+from bench.harness.workloads import Workload
 from engine import Engine
 from engine.hardware.devices import before_ampere
 

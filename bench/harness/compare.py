@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from bench.harness.shapes import SHAPES, random_model, shape_config
 from bench.harness.suite import interleaved, print_times, seconds
-from bench.harness.workloads import Contender, Workload, engine_logits
+from bench.harness.workloads import LABELS, Contender, Workload
 from bench.peers.transformers import forked, in_nf4, whole_prompts
 from engine import Engine
 from engine.loading.settings import Settings
 from engine_kernels.select import select_kernels
 
-OURS = "forkscore"
-FEW_QUESTIONS = 10  # from this many on, a whole prompt for each is too slow to be worth timing
+OURS, PER_QUESTION = "forkscore", "transformers, per question"
+MANY_QUESTIONS = 10  # from this many on, a whole prompt for each is too slow to be worth timing
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,18 @@ def load_pair(
     return engine_on(model, tokenizer, **options), model
 
 
-def contenders(engine: Engine, model: Any, workload: Workload) -> dict[str, Contender]:
+def engine_logits(engine: Engine, state: list[int], questions: list[list[int]]) -> torch.Tensor:
+    """The label logits of a drawn request, computed by forkscore."""
+    return engine.next_token_logits([state + question for question in questions], LABELS)
+
+
+def contenders(engine: Engine, model: Any) -> dict[str, Contender]:
     """The engine, and each way to run the transformers model, by name."""
     named: dict[str, Contender] = {OURS: partial(engine_logits, engine)}
     named["transformers, forked"] = partial(forked, model)
+    named[PER_QUESTION] = partial(whole_prompts, model)
     if engine.info.quantized == "nf4":
         named["transformers, forked, nf4"] = partial(forked, in_nf4(model))
-    if len(workload.questions) < FEW_QUESTIONS:
-        named["transformers, per question"] = partial(whole_prompts, model)
     return named
 
 
@@ -110,6 +114,8 @@ def race(
     title: str, named: Mapping[str, Contender], workload: Workload, vocab: int, floor: Floor, rounds: int
 ) -> dict[str, Any]:
     """Print and return the times, and how ours compares. In a round, all answer the same new request."""
+    if len(workload.questions) >= MANY_QUESTIONS:
+        named = {name: contender for name, contender in named.items() if name != PER_QUESTION}
     rng = random.Random()  # unseeded, so that no workload finds another's state in a cache
     for contender in named.values():  # two questions warm a peer up without doubling its time
         state, questions = workload.draw(rng, vocab)

@@ -1,13 +1,11 @@
-"""The requests that are timed: a state, then questions, as token counts."""
+"""The requests that are timed: a state and questions, as random tokens or as random words."""
 
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor
-
-from engine import Engine
-
+WORDS = "order late refund box van door rain price card phone help week lost broken thanks again".split()  # noqa: SIM905
 LABELS = [32, 33, 34, 35]  # the token ids whose logits are read
 
 Contender = Callable[[list[int], list[list[int]]], object]  # answers a state and its questions
@@ -55,6 +53,12 @@ WORKLOADS = {
 }
 
 
-def engine_logits(engine: Engine, state: list[int], questions: list[list[int]]) -> Tensor:
-    """The label logits of a drawn request, computed by forkscore."""
-    return engine.next_token_logits([state + question for question in questions], LABELS)
+def words(rng: random.Random, count: int) -> str:
+    """Random words, each of which is one token."""
+    return " ".join(rng.choices(WORDS, k=count))
+
+
+def noul_request(rng: random.Random, state: int = 20, questions: int = 6) -> dict[str, Any]:
+    """A request of new text. By default it has about as many tokens as the short workload."""
+    asked = {f"q{i}": {"type": "noul", "instructions": words(rng, 28)} for i in range(questions)}
+    return {"state": words(rng, state), "questions": asked}

@@ -43,7 +43,7 @@ class ContenderConfig:
 
 
 class Contenders:
-    """Has a method for each contender, which starts it and returns its `Ask`. `stack` closes them."""
+    """Starts the contenders of one process. `stack` closes them."""
 
     def __init__(self, config: ContenderConfig, stack: ExitStack) -> None:
         self._config, self._enter = config, stack.enter_context
@@ -51,31 +51,43 @@ class Contenders:
         given = self._options | {"model": config.model, "orders": "1"}
         self._flags = [f"--{name}={value}" for name, value in given.items() if value]
 
-    def open(self, kind: str, *arguments: str) -> Ask:
-        return getattr(self, {"async": "awaited"}.get(kind, kind.replace("-", "_")))(*arguments)
+    def open(self, contender: tuple[str, ...]) -> Ask:
+        """Start one of `INTERFACES`, or a peer with its argument."""
+        config = self._config
+        match contender:
+            case ["library"]:
+                return _asking(self._engine)
+            case ["defaults"]:
+                return _asking(self._load(orders=None))
+            case ["async"]:
+                import asyncio
 
-    def library(self) -> Ask:
-        return _asking(self._engine)
+                loop, engine = self._enter(asyncio.Runner()), self._engine
+                return lambda request: loop.run(engine.asystem_one(**request)).answers
+            case ["http"]:
+                return self._client(self._server)
+            case ["ask"]:
+                return partial(_ask_command, self._flags)
+            case ["ask-url"]:
+                return partial(_ask_command, ["--url", self._server])
+            case ["mcp"]:
+                return self._mcp()
+            case ["hook"]:
+                return self._hook()
+            case ["decider"]:
+                return self._client(self._decider_server())
+            case ["url", url]:
+                return self._client(url)
+            case ["pipeline"]:
+                pipeline = import_module("transformers").pipeline
+                return pipeline("decision", model=config.model, device=config.device, dtype=config.dtype)
+            case ["llama", gguf]:
+                from bench.peers.llama_cpp import Llama
 
-    def defaults(self) -> Ask:
-        return _asking(self._load(orders=None))
+                return Llama(gguf, config.context, config.threads, offload=config.device != "cpu").answer
+        raise ValueError(f"no contender is named {contender}")
 
-    def awaited(self) -> Ask:
-        import asyncio
-
-        loop, engine = self._enter(asyncio.Runner()), self._engine
-        return lambda request: loop.run(engine.asystem_one(**request)).answers
-
-    def http(self) -> Ask:
-        return self.url(self._server)
-
-    def ask(self) -> Ask:
-        return partial(_ask_command, self._flags)
-
-    def ask_url(self) -> Ask:
-        return partial(_ask_command, ["--url", self._server])
-
-    def mcp(self) -> Ask:
+    def _mcp(self) -> Ask:
         from anyio.from_thread import start_blocking_portal
         from mcp import Client, StdioServerParameters, stdio_client
 
@@ -92,7 +104,7 @@ class Contenders:
 
         return judge
 
-    def hook(self) -> Ask:
+    def _hook(self) -> Ask:
         from engine.receipts.records import read_decisions
 
         receipts = Path(self._config.scratch, "receipts.jsonl")  # only a receipt shows that the hook failed
@@ -110,16 +122,9 @@ class Contenders:
 
         return check
 
-    def pipeline(self) -> Ask:
-        from transformers import pipeline
-
-        config = self._config
-        decide: Any = pipeline("decision", model=config.model, device=config.device, dtype=config.dtype)
-        return decide
-
-    def decider(self) -> Ask:
+    def _decider_server(self) -> str:
         import_module("decider")  # if it is missing, this error is clearer than uvicorn's
-        url = self._start(
+        return self._start(
             [sys.executable, "-m", "uvicorn", "decider.serve:app", "--no-access-log"],
             DECIDER_MODEL=self._config.model,
             DECIDER_DEVICE=self._config.device,
@@ -129,14 +134,8 @@ class Contenders:
             DECIDER_SHARED_FORK_GB=str(self._config.memory_bytes / 8e9),
             DECIDER_MAX_REQUEST_TOKENS=str(2**30),
         )
-        return self.url(url)
 
-    def llama(self, gguf: str) -> Ask:
-        from bench.peers.llama_cpp import Llama
-
-        return Llama(gguf, self._config.context, self._config.threads, self._config.device != "cpu").answer
-
-    def url(self, spec: str) -> Ask:
+    def _client(self, spec: str) -> Ask:
         from engine.harness import open_decider
 
         return _asking(self._enter(closing(open_decider(spec, timeout=NO_DEADLINE))))

@@ -46,7 +46,7 @@ class ContenderProcess:
         self.opened: set[tuple[str, ...]] = set()
 
     def call(self, contender: tuple[str, ...], request: object, limit: float) -> CallCost:
-        """`contender` is the arguments of `Contenders.open`. The first call's time includes the start."""
+        """`contender` is the argument of `Contenders.open`. The first call's time includes the start."""
         started, is_new = time.perf_counter(), not self._family
         if is_new:
             self._start()
@@ -132,7 +132,7 @@ def _serve(pipe: Connection, config: ContenderConfig, log: Path) -> None:
             contender, request = pipe.recv()
             try:
                 if contender not in opened:
-                    opened[contender] = contenders.open(*contender)
+                    opened[contender] = contenders.open(contender)
                 started = time.perf_counter()
                 answers = opened[contender](request)
                 pipe.send((time.perf_counter() - started, len(answers)))

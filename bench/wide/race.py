@@ -19,7 +19,7 @@ class Entrant:
     """A contender, its process, and how it has failed so far."""
 
     name: str
-    contender: tuple[str, ...]  # the arguments of `Contenders.open`
+    contender: tuple[str, ...]  # the argument of `Contenders.open`
     process: ContenderProcess
     is_peer: bool = True
     broken: str | None = None  # why it cannot start

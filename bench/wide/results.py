@@ -116,9 +116,8 @@ class Results(BaseModel):
         lines = []
         for row in self.rows():
             theirs = [row.measured.peers[name].cell if name in row.measured.peers else "" for name in peers]
-            lines.append(
-                [row.name, row.interface, f"{row.measured.tokens:,}", row.verdict, row.ours.cell, *theirs]
-            )
+            tokens = f"{row.measured.tokens:,}"
+            lines.append([row.name, row.interface, tokens, row.verdict, row.ours.cell, *theirs])
         print_table(["Case", "Interface", "Tokens", "Against the best", "forkscore", *peers], lines)
         if growth := list(self._growth()):
             print_table(["Ten times", "Arithmetic", "Time", "Peak memory"], growth)

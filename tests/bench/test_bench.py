@@ -2,15 +2,17 @@
 
 import random
 import runpy
+import sys
 
 import pytest
 import torch
 
 from bench import host
 from bench.__main__ import main
-from bench.harness.compare import OURS, Floor, contenders, load_pair, race
+from bench.harness.compare import OURS, PER_QUESTION, Floor, contenders, engine_logits, load_pair, race
+from bench.harness.processes import command_cost
 from bench.harness.shapes import shrunk
-from bench.harness.workloads import WORKLOADS, Workload, engine_logits
+from bench.harness.workloads import WORKLOADS, Workload
 from bench.peers.transformers import whole_prompts
 from engine.runtime.runner import Runner
 from tests.support.models import FAMILIES, TINY
@@ -20,10 +22,9 @@ from tests.support.models import FAMILIES, TINY
 def test_every_contender_computes_the_same_logits(family):
     shape, changes = FAMILIES[family]
     engine, model = load_pair(shape, "cpu", "float32", **TINY | changes)
-    workload = Workload(70, (3, 20, 9))
-    request = workload.draw(random.Random(0), engine.vocab)
+    request = Workload(70, (3, 20, 9)).draw(random.Random(0), engine.vocab)
     with engine:
-        for contender in contenders(engine, model, workload).values():
+        for contender in contenders(engine, model).values():
             assert torch.allclose(contender(*request), whole_prompts(model, *request), atol=1e-3)
 
 
@@ -60,6 +61,19 @@ def test_contenders_take_turns_on_the_same_request(capsys):
     assert names == (OURS, "peer") * 2 and states[0] == states[1] != states[2] == states[3]
     assert result["floor_ms"] == pytest.approx(400) and floor.seconds(1) == pytest.approx(0.2)
     assert "| peer " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("workload", "is_timed"), [("ticket", True), ("fanout", False)])
+def test_whole_prompts_are_timed_only_for_few_questions(workload, is_timed):
+    field = dict.fromkeys([OURS, "peer", PER_QUESTION], lambda *_: None)
+    result = race("test", field, WORKLOADS[workload], 1000, Floor(1, 1, 1.0, 1.0), rounds=1)
+    assert (PER_QUESTION in result["median_ms"]) == is_timed
+
+
+def test_a_commands_cost_is_measured_and_its_failure_is_shown():
+    assert command_cost([sys.executable, "-S", "-c", "b'x' * 10**8"]).megabytes > 100
+    with pytest.raises(SystemExit, match="ZeroDivisionError"):
+        command_cost([sys.executable, "-S", "-c", "1 / 0"])
 
 
 SUITES = ["accuracy", "awkward_keys", "batch", "busy", "chart", "drift", "gate", "hook", "host", "loading"]
