@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from operator import index
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
@@ -29,20 +29,21 @@ from engine.readout.answers import Correction
 from engine.readout.calibration import Calibration
 from engine.readout.reply import read_reply
 from engine.runtime.job import Job
+from engine.runtime.worker import Worker
 from engine.schema import Request, Response, Setup, Usage, parse_request
 from engine.tokens import TokenTree
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.loading.model import LoadedModel
+    from engine.files import ModelFiles
 
 log = logging.getLogger("engine")
 
 _T = TypeVar("_T")
 _INLINE_LOGITS = 4096  # more logits than this are read out on a thread, so as not to block the event loop
 _PASSES_AHEAD = 3  # `outcomes` keeps this many passes' worth of tokens submitted
-_ERROR_TOKENS = 16  # an error counts as this many of them, so that read-ahead stops in a run of errors too
+_ERROR_TOKENS = 16  # an error counts as this many tokens, so that read-ahead stops in a run of errors too
 
 
 @dataclass(frozen=True)
@@ -72,28 +73,46 @@ class Engine:
         info: a `ModelInfo`, which adds the weights' size and quantisation, and any fallback.
     """
 
-    def __init__(self, model: "LoadedModel", max_request_tokens: int) -> None:
+    def __init__(self, files: "ModelFiles", worker: Worker, options: LoadOptions) -> None:
         """Use `Engine.load` to make one."""
-        self._model, self._worker, self._max_request_tokens = model, model.worker, max_request_tokens
-        weakref.finalize(self, model.worker.close)  # also runs at exit
-        backend = model.worker.scheduler
+        from engine.checkpoint.fingerprint import fingerprint, sampled_fingerprint
+
+        self._files, self._worker, self._max_request_tokens = files, worker, options["max_request_tokens"]
+        weakref.finalize(self, worker.close)  # also runs at exit
+        backend, source, weights = worker.scheduler, files.source, options["weights"]
         self._token_budget, self._totals = backend.token_budget, backend.totals
-        self.name, self.info = model.files.source.name, backend.info
+        self.name, self.info = source.name, backend.info
         self.device, self.dtype, self.kernels = self.info.device, self.info.dtype, self.info.kernels
         self.vocab, self.context = self.info.vocab, self.info.context
         self._calibrated: CalibratedPrompts | None = None
-        if model.calibration:
-            self._calibrate(model.calibration)
+        self._fingerprint = fingerprint(source, weights)
+        # For calibrations from release 0.1.0. The caller's tensors are not kept, so they are sampled now.
+        known = None if weights is None else sampled_fingerprint(source, weights)
+        self._sampled_fingerprint = cache(lambda: known or sampled_fingerprint(source))
 
     @classmethod
     @lists_load_options
     def load(cls, model: str | Path = DEFAULT_MODEL, **options: Unpack[LoadOptions]) -> Self:
         """Load a model from a hub id or a folder, ready for requests of any length."""
         options = checked_options(options)
-        from engine.loading.model import LoadedModel  # here, because it imports torch
+        # Imported here, because they import torch.
+        from engine.files import ModelFiles
+        from engine.loading.settings import Settings
+        from engine.loading.startup import require_room, start
 
         began = time.monotonic()
-        engine = cls(LoadedModel.load(model, options), options["max_request_tokens"])
+        # The quick steps come first, so that a mistake costs no download.
+        settings, path = Settings.resolve(**options), options["calibration"]
+        calibration = None if path is None else Calibration.load(Path(path))
+        files = ModelFiles.find(model, require_room=partial(require_room, settings), **options)
+        worker = Worker(partial(start, files.source, settings), options["max_queue"])
+        try:
+            engine = cls(files, worker, options)
+            if calibration:
+                engine._calibrate(calibration)
+        except BaseException:
+            worker.close()
+            raise
         log.info("Loaded %s (%.1f s).", engine._summary(), time.monotonic() - began)
         return engine
 
@@ -259,7 +278,7 @@ class Engine:
 
     def _calibrate(self, calibration: Calibration) -> None:
         prompts = CalibratedPrompts(self._default_prompter, calibration)
-        prompts.require(self.setup, self._model.sampled_fingerprint)
+        prompts.require(self.setup, self._sampled_fingerprint)
         self._calibrated = prompts  # one assignment, so that no call gets one file's prompt and another's fit
 
     @property
@@ -274,20 +293,20 @@ class Engine:
 
     @property
     def _default_prompter(self) -> PromptWriter:
-        return self._model.files.prompter(self.context)
+        return self._files.prompter(self.context)
 
     @cached_property
     def setup(self) -> Setup:
         """The weights' fingerprint, the precision and the prompt's version, as every reply gives them."""
         prompt = self._default_prompter.version
-        return Setup(revision=self._model.fingerprint, precision=self._precision, prompt=prompt)
+        return Setup(revision=self._fingerprint, precision=self._precision, prompt=prompt)
 
     @property
     def _precision(self) -> str:
         return "+".join(filter(None, [str(self.dtype).removeprefix("torch."), self.info.quantized]))
 
     def _summary(self) -> str:
-        commit = self._model.files.source.commit  # in full, because offline `revision` takes no short form
+        commit = self._files.source.commit  # in full, because offline `revision` takes no short form
         model = f"{self.name}@{commit}" if commit else self.name
         return f"{model} on {self.device} in {self._precision}: {self.info.path}"
 

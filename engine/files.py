@@ -12,14 +12,14 @@ from typing import Any, Self
 from jinja2 import TemplateError
 from transformers import AutoConfig
 
-from engine.checkpoint.formats import refuse_stored_format
 from engine.checkpoint.hub import Repo
 from engine.checkpoint.lora import read_settings
 from engine.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 from engine.checkpoint.tensors import Header
-from engine.checkpoint.unsupported import refuse_unreadable
+from engine.checkpoint.unsupported import refuse_stored_format, refuse_unreadable
 from engine.errors import ModelError, SettingError
 from engine.model.config import context as context_in
+from engine.options import LoadOptions, checked_options
 from engine.prompt import Prompter, PromptWriter
 from engine.prompt.decision import DecisionConfig, DecisionPrompter
 from engine.prompt.decision.config import SETTINGS_FILE, TEMPLATE_FILE
@@ -133,29 +133,26 @@ class ModelFiles:
         cls,
         model: str | Path,
         adapter: str | Path | None = None,
-        template: str | Path | None = None,
-        orders: int | None = None,
-        trust_remote_code: bool = False,
         *,
-        revision: str | None = None,
-        weights: bool = True,
         require_room: Callable[[ModelSource, list[Header]], None] | None = None,
+        **others: Any,
     ) -> Self:
         """Download what is missing. Whatever can be refused is refused before the weights are fetched.
 
-        revision: the commit, tag or branch of `model` on the hub. It is not that of an adapter's base.
-        weights: false when the caller has the model's tensors already.
         require_room: raises if such weights could not be loaded.
+        others: any options of `Engine.load`. `revision` is that of `model`, and not of an adapter's base.
         """
-        files, repo, with_lora = cls._inspect(model, adapter, template, orders, trust_remote_code, revision)
+        options = checked_options({"adapter": adapter, **others})
+        files, repo, with_lora = cls._inspect(model, options)
         if files.has_tokenizer or files.decision:
             files.prompter(files._stated_context())  # refuses a bad template, and is kept for the engine
         if files.source.adapter:
             read_settings(files.source.adapter)
-        needed = repo.weight_files() if weights and repo.commit else []
-        for name in needed:
-            repo.require(name)
-        if weights:
+        needed = []
+        if options["weights"] is None:
+            needed = repo.weight_files() if repo.commit else []
+            for name in needed:
+                repo.require(name)
             headers = repo.headers()
             refuse_stored_format(repo, headers)
             if require_room and repo.missing(needed):
@@ -166,19 +163,12 @@ class ModelFiles:
         return files
 
     @classmethod
-    def _inspect(
-        cls,
-        model: str | Path,
-        adapter: str | Path | None,
-        template: str | Path | None,
-        orders: int | None,
-        trust_remote_code: bool,
-        revision: str | None,
-    ) -> tuple[Self, Repo, _Component | None]:
+    def _inspect(cls, model: str | Path, options: LoadOptions) -> tuple[Self, Repo, _Component | None]:
         """Fetch only the small files. Also returns the repo with the weights, and the one with any LoRA."""
+        template, adapter, trusted = options["template"], options["adapter"], options["trust_remote_code"]
         own = None if template is None else DecisionConfig.of_user(template)
         open_part = partial(_Component.open, has_template=own is not None)
-        named = open_part(model, "model", revision)
+        named = open_part(model, "model", options["revision"])
         parts = [open_part(named.base, "model", named.base_revision), named] if named.base else [named]
         repo = parts[0].repo
         repo.require("config.json")
@@ -194,12 +184,12 @@ class ModelFiles:
         decision = own or next(filter(None, (part.decision for part in reversed(parts))), None)
         if decision:
             decision.check()
-        _fetch_tokenizer(repo, trust_remote_code)
+        _fetch_tokenizer(repo, trusted)
         for part in parts:
             part.repo.warn_if_unlisted()
         folder, with_lora = next(iter(loras.items()), (None, None))
         source = ModelSource(named.repo.name, repo.folder, folder, named.repo.commit)
-        return cls(source, decision, orders, trust_remote_code), repo, with_lora
+        return cls(source, decision, options["orders"], trusted), repo, with_lora
 
     @property
     def has_tokenizer(self) -> bool:
@@ -241,7 +231,8 @@ def load_prompter(
     trust_remote_code: bool = False,
 ) -> PromptWriter:
     """A model's prompt writer, without its weights. The options are those of `Engine.load`."""
-    from engine.generic.config import context_of
+    from engine.generic.config import load_config
 
-    files, *_ = ModelFiles._inspect(model, adapter, template, orders, trust_remote_code, revision)
-    return files.prompter(context_of(files.source.folder, trust_remote_code))
+    prompting = LoadOptions(revision=revision, adapter=adapter, template=template, orders=orders)
+    files, *_ = ModelFiles._inspect(model, prompting | {"trust_remote_code": trust_remote_code})
+    return files.prompter(context_in(load_config(files.source.folder, trust_remote_code)))

@@ -99,14 +99,11 @@ class Loader:
             group = d.value_heads // d.key_heads
             qkvz = self._matrix(f"{module}.in_proj_qkvz", channels + values, hidden)
             heads = _deinterleave(qkvz, [d.head_dim * count for count in (1, 1, group, group)])
-            gates = _deinterleave(
-                self._dense(f"{module}.in_proj_ba.weight", 2 * d.value_heads, hidden), [group] * 2
-            )
+            ba = self._dense(f"{module}.in_proj_ba.weight", 2 * d.value_heads, hidden)
+            gates = _deinterleave(ba, [group] * 2)
         else:
-            heads = [
-                self._matrix(f"{module}.in_proj_{x}", n, hidden)
-                for x, n in (("qkv", channels), ("z", values))
-            ]
+            rows = {"qkv": channels, "z": values}
+            heads = [self._matrix(f"{module}.in_proj_{x}", count, hidden) for x, count in rows.items()]
             gates = [self._dense(f"{module}.in_proj_{x}.weight", d.value_heads, hidden) for x in "ba"]
         conv = self._fp32(f"{module}.conv1d.weight", channels, 1, TAIL + 1)
         rate = self._fp32(f"{module}.A_log", d.value_heads).exp()
@@ -135,13 +132,13 @@ class Loader:
         )
 
     def _mlp(self, module: str, width: int) -> Mlp:
+        # Only the down projection may be fp8. The other matrices stay int8: fp8 would double the drift.
         down = replace(self, w8a8=W8A8_DTYPES[self.quantize]) if self.w8a8 else self
         return Mlp(self._gate_up(module, width), down._down(module, width))
 
     def _gate_up(self, module: str, width: int) -> Matrix:
-        return self._fuse(
-            *(self._matrix(f"{module}.{x}_proj", width, self.config.hidden) for x in ("gate", "up"))
-        )
+        gate, up = (self._matrix(f"{module}.{x}_proj", width, self.config.hidden) for x in ("gate", "up"))
+        return self._fuse(gate, up)
 
     def _down(self, module: str, width: int) -> Matrix:
         return self._fuse(self._matrix(f"{module}.down_proj", self.config.hidden, width))
@@ -178,6 +175,5 @@ def _deinterleave(part: Part, widths: list[int]) -> list[Part]:
     """De-interleave rows that repeat a pattern of `widths[i]` rows of kind i, into one part per kind."""
     if len(widths) == 1:
         return [part]
-    return [
-        part[rows.flatten()] for rows in torch.arange(len(part)).view(-1, sum(widths)).split(widths, dim=1)
-    ]
+    rows_by_kind = torch.arange(len(part)).view(-1, sum(widths)).split(widths, dim=1)
+    return [part[rows.flatten()] for rows in rows_by_kind]

@@ -70,9 +70,8 @@ class ParameterCounts:
         plain, eight, four = (1, 1, 1) if quantize in W8A8_DTYPES else sizes[quantize]
         quantized = self.eight_bit * eight + 2 * self.packed_bytes * four
         if self.experts:
-            quantized += self.experts.bytes(
-                dtype, None if quantize in W8A8_DTYPES else quantize, as_stored=as_stored
-            )
+            form = None if quantize in W8A8_DTYPES else quantize
+            quantized += self.experts.bytes(dtype, form, as_stored=as_stored)
         return int(self.matrices * plain + quantized + self.others * dtype.itemsize)
 
 

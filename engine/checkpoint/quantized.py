@@ -2,8 +2,6 @@
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from math import gcd
 from types import ModuleType
@@ -17,33 +15,26 @@ from engine_kernels.private import try_private
 from engine_kernels.quant.block import BlockQuantized, Part, expand, join
 
 NF4_BLOCK = 64
-# The dtype of the MLPs' down projections. Other matrices are int8 either way: fp8 would double the drift.
 # Weights quantised in one call. bitsandbytes makes fp32 copies, and large ones fragment the CPU's heap.
 _AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 23}
 _BYTES = torch.arange(256, dtype=torch.uint8)[:, None]
 _INT8, _FP8 = _BYTES.view(torch.int8).float(), _BYTES.view(torch.float8_e4m3fn).float()
 
 
-@contextmanager
-def _hub_kernels_hidden() -> Iterator[None]:
-    """Meanwhile `import kernels` fails, and bitsandbytes does not warn of that. Both are put back after."""
+@cache
+def bitsandbytes() -> ModuleType:
+    """Import it without the kernels that it would fetch from the hub and run, on AVX-512 or MPS."""
     log = logging.getLogger("bitsandbytes.backends.cpu.ops")
     was_disabled = log.disabled
     imported = {"kernels": sys.modules["kernels"]} if "kernels" in sys.modules else {}
+    # During the import, `import kernels` fails and bitsandbytes does not warn of that.
     sys.modules["kernels"], log.disabled = None, True  # type: ignore[assignment]
     try:
-        yield
+        import bitsandbytes
     finally:
         del sys.modules["kernels"]
         sys.modules.update(imported)
         log.disabled = was_disabled
-
-
-@cache
-def bitsandbytes() -> ModuleType:
-    """Import it without the kernels that it would fetch from the hub and run, on AVX-512 or MPS."""
-    with _hub_kernels_hidden():
-        import bitsandbytes
     if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):  # MPS fetches at first use, not on import
         name, risk = "bitsandbytes' _kernel_load_failed", "it may fetch a kernel from the hub"
         try_private(name, lambda: mps._kernel_load_failed, instead=risk)
@@ -107,9 +98,8 @@ def to_nf4(part: Part, device: torch.device) -> Part:
     for at in range(0, len(part), step):
         values = expand(part[at : at + step].to(place), torch.float32)
         codes, state = bitsandbytes().functional.quantize_4bit(values, blocksize=NF4_BLOCK, quant_type="nf4")
-        pieces.append(
-            _nibbles("nf4", state.code, codes.view(len(values), -1), state.absmax.view(len(values), -1))
-        )
+        rows = len(values)
+        pieces.append(_nibbles("nf4", state.code, codes.view(rows, -1), state.absmax.view(rows, -1)))
     return join(pieces)  # type: ignore[return-value]
 
 

@@ -51,11 +51,6 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else None
 
 
-def context_of(folder: Path, trust_remote_code: bool = False) -> int:
-    """The most tokens in one prompt."""
-    return context(load_config(folder, trust_remote_code))
-
-
 def steady_length(config: Any) -> int:
     """The longest prompt that is safe to fork, given that the checks at load try only short ones.
 

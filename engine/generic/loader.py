@@ -2,35 +2,36 @@
 
 import os
 import re
-import shutil
-import tempfile
 import weakref
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
 from transformers import BitsAndBytesConfig
 from transformers.quantizers import AutoHfQuantizer
-from transformers.utils import ADAPTER_CONFIG_NAME
 
 from engine.checkpoint.lora import read_settings
 from engine.checkpoint.quantized import bitsandbytes
-from engine.checkpoint.source import ModelSource
+from engine.checkpoint.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelSource
 from engine.checkpoint.tensors import refuse_tensors
 from engine.errors import ModelError
 from engine.generic.config import auto_class
 from engine.hardware import may_tune_process
 from engine.model.config import stored_quantization
+from engine.options import LoadOptions
 
 # Tensors that text never uses: vision and audio towers, draft heads, and causal masks stored in old files.
 _UNUSED = re.compile(
     r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|mtp)\.|\.(attn|attention)\.(masked_)?bias$"
 )
 _SKIP_LISTS = ("llm_int8_skip_modules", "modules_to_not_convert", "ignore")
+_UNTHREADED = "HF_DEACTIVATE_ASYNC_LOAD"
+_temporary_folder = partial(TemporaryDirectory, prefix="forkscore-", ignore_cleanup_errors=True)
 
 
 def quantized_form(config: Any, quantize: str | None) -> str | None:
@@ -54,33 +55,29 @@ def quantized_form(config: Any, quantize: str | None) -> str | None:
 def load_model(
     source: ModelSource,
     config: Any,
-    tensors: Mapping[str, Tensor] | None,
-    *,
+    options: LoadOptions,
     device: torch.device,
     dtype: torch.dtype,
-    quantized: str | None,
-    device_map: str | Mapping[str, int | str] | None,
-    trust_remote_code: bool,
+    form: str | None,
 ) -> Any:
-    """The model on its device, with any adapter applied. `tensors` stand in for the checkpoint's files."""
-    if quantized or source.adapter:
+    """The model on its device, with any adapter applied. `form` is its `quantized_form`."""
+    tensors, device_map = options["weights"], options["device_map"]
+    trusted = bool(options["trust_remote_code"])
+    if form or source.adapter:
         bitsandbytes()  # imported by transformers or peft, it would fetch a kernel from the hub
-    if device.type == "mps" and may_tune_process():
-        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # threaded loading has crashed there
-    options = _quantization_options(config, quantized, dtype)
+    extras = _quantization_options(config, form, dtype)
     if _needs_eager_attention(config, device):
-        options["attn_implementation"] = "eager"
-    with ExitStack() as cleanup:
+        extras["attn_implementation"] = "eager"
+    with _unthreaded_on_mps(device), ExitStack() as cleanup:
         if device_map is not None:
-            options["device_map"] = device_map if isinstance(device_map, str) else dict(device_map)
-            options["offload_folder"] = tempfile.mkdtemp(prefix="forkscore-")
-            cleanup.callback(shutil.rmtree, options["offload_folder"], ignore_errors=True)
-        elif quantized:
-            options["device_map"] = {"": device}
+            extras["device_map"] = device_map if isinstance(device_map, str) else dict(device_map)
+            extras["offload_folder"] = cleanup.enter_context(_temporary_folder())
+        elif form:
+            extras["device_map"] = {"": device}
         loader = auto_class(config)
         if tensors is not None:  # the auto classes insist on a folder
             with torch.device("meta"):
-                empty = loader.from_config(config, trust_remote_code=trust_remote_code)
+                empty = loader.from_config(config, trust_remote_code=trusted)
             loader, config = type(empty), empty.config
         model, report = loader.from_pretrained(
             _without_adapter(source.folder, cleanup) if tensors is None else None,
@@ -89,33 +86,44 @@ def load_model(
             dtype=dtype,
             use_safetensors=True,
             use_kernels=False,  # they are code from the hub
-            trust_remote_code=trust_remote_code,
+            trust_remote_code=trusted,
             ignore_mismatched_sizes=True,  # so that the report names them
             output_loading_info=True,
-            **options,
+            **extras,
         )
         misshapen = (name for name, *_ in report["mismatched_keys"])
         _require_exact("checkpoint", report["missing_keys"], report["unexpected_keys"], misshapen)
         weakref.finalize(model, cleanup.pop_all().close)
-    if "device_map" not in options:
+    if "device_map" not in extras:
         model.to(device)
     for module in model.modules():
         # bitsandbytes' repacked CPU form computes in bf16 whatever the dtype, and fails on narrow layers.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     if source.adapter:
-        _apply_adapter(model, source.adapter, quantized=bool(quantized))
+        _apply_adapter(model, source.adapter, quantized=bool(form))
     return model.eval()
+
+
+@contextmanager
+def _unthreaded_on_mps(device: torch.device) -> Iterator[None]:
+    """Meanwhile transformers reads weights on one thread, because its threaded loading has crashed on MPS."""
+    with ExitStack() as restore:
+        if device.type == "mps" and may_tune_process():
+            if _UNTHREADED in os.environ:
+                restore.callback(os.environ.update, {_UNTHREADED: os.environ[_UNTHREADED]})
+            restore.callback(os.environ.pop, _UNTHREADED, None)
+            os.environ[_UNTHREADED] = "1"
+        yield
 
 
 def _without_adapter(folder: Path, cleanup: ExitStack) -> Path:
     """The folder, or links to all but its adapter, which transformers would apply and report on alone."""
-    if not (folder / ADAPTER_CONFIG_NAME).exists():
+    if not (folder / ADAPTER_CONFIG).exists():
         return folder
-    links = Path(tempfile.mkdtemp(prefix="forkscore-"))
-    cleanup.callback(shutil.rmtree, links, ignore_errors=True)
+    links = Path(cleanup.enter_context(_temporary_folder()))
     for path in folder.absolute().iterdir():
-        if path.name != ADAPTER_CONFIG_NAME:
+        if path.name != ADAPTER_CONFIG:
             (links / path.name).symlink_to(path)
     return links
 
@@ -149,7 +157,7 @@ def _apply_adapter(model: Any, folder: Path, *, quantized: bool) -> None:
         raise ModelError(
             "an adapter cannot be merged into offloaded layers; merge it first, and load the result"
         )
-    tensors = load_file(folder / "adapter_model.safetensors")
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
     if not any("language_model" in name for name, _ in model.named_modules()):
         tensors = {_unwrapped(name): tensor for name, tensor in tensors.items()}
     adapted = PeftModel(model, LoraConfig.from_pretrained(str(folder)))

@@ -34,12 +34,11 @@ def check_graphs(runner: Runner) -> None:
     vocab = range(min(decoder.config.vocab, 256))
     prefix = random.Random(0).choices(vocab, k=18)
     suffixes = TokenTree([[0, *prefix[:3]], [1, *prefix[:9]]])
-    replayed, launched = (
-        Scheduler(r, 16).run(Job(prefix, suffixes, vocab)) for r in (runner, Runner(decoder))
-    )
-    _require_close(
-        "a CUDA graph", torch.from_numpy(replayed), torch.from_numpy(launched), _TOLERANCE[decoder.dtype]
-    )
+
+    def logits(on: Runner) -> Tensor:
+        return torch.from_numpy(Scheduler(on, 16).run(Job(prefix, suffixes, vocab)))
+
+    _require_close("a CUDA graph", logits(runner), logits(Runner(decoder)), _TOLERANCE[decoder.dtype])
 
 
 def check_kernels(decoder: Decoder, token_budget: int, reference: Kernels) -> None:

@@ -1,6 +1,5 @@
-"""The load options that decide how a model runs, with `auto` resolved for this machine."""
+"""The load options, with `auto` resolved for this machine."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,7 +7,7 @@ import torch
 
 from engine.errors import ModelError
 from engine.hardware.devices import before_ampere, find_device
-from engine.options import checked_options
+from engine.options import LoadOptions, checked_options
 from engine_kernels import cpu
 
 # The default tokens in a pass, for a dense model and for a mixture of experts, where each expert sees only
@@ -18,47 +17,30 @@ _TOKEN_BUDGETS = {"cuda": (4096, 4096), "mps": (1024, 2048), "cpu": (1024, 2048)
 
 @dataclass(frozen=True)
 class Settings:
-    """What start-up needs of the load options. `LoadOptions` describes the fields of the same name."""
+    """All the options of `Engine.load`, with the device and the dtype that they mean on this machine."""
 
+    options: LoadOptions
     device: torch.device
     dtype: torch.dtype
-    auto_dtype: bool  # whether the dtype was left to the engine
-    token_budget: int
-    moe_token_budget: int  # used instead for a mixture of experts
-    cache_bytes: int | None  # None: decided by the memory left after loading
-    quantize: str | None
-    generic: bool
-    device_map: str | Mapping[str, int | str] | None
-    trust_remote_code: bool
-    tune: bool
-    graphs: bool
 
     @classmethod
     def resolve(cls, device: str, dtype: str, **others: Any) -> Self:
         """From any options of `Engine.load`. Raises if this machine cannot honour them."""
-        options = checked_options({"dtype": dtype, **others})
-        found, quantize, budget = find_device(device), options["quantize"], options["token_budget"]
-        if quantize and (lack := lacks(found, quantize)):
+        options = checked_options({"device": device, "dtype": dtype, **others})
+        found = find_device(device)
+        if options["quantize"] and (lack := lacks(found, options["quantize"])):
             raise ModelError(lack)
-        dense_budget, moe_budget = _TOKEN_BUDGETS[found.type]
-        return cls(
-            device=found,
-            dtype=getattr(torch, _fastest_dtype(found) if dtype == "auto" else dtype),
-            auto_dtype=dtype == "auto",
-            token_budget=budget or dense_budget,
-            moe_token_budget=budget or moe_budget,
-            cache_bytes=options["cache_bytes"],
-            quantize=quantize,
-            generic=options["generic"] or options["device_map"] is not None,
-            device_map=options["device_map"],
-            trust_remote_code=options["trust_remote_code"],
-            tune=options["tune"],
-            graphs=options["graphs"],
-        )
+        return cls(options, found, getattr(torch, _fastest_dtype(found) if dtype == "auto" else dtype))
+
+    def token_budget(self, *, moe: bool = False) -> int:
+        """The most tokens in one pass, for a dense model or for a mixture of experts."""
+        for_dense, for_moe = _TOKEN_BUDGETS[self.device.type]
+        return self.options["token_budget"] or (for_moe if moe else for_dense)
 
     def for_generic_path(self) -> Self:
         """Replace an automatic fp16 by fp32: in transformers, Gemma's residual stream overflows fp16."""
-        return replace(self, dtype=torch.float32) if self.auto_dtype and self.dtype == torch.float16 else self
+        is_automatic_fp16 = self.options["dtype"] == "auto" and self.dtype == torch.float16
+        return replace(self, dtype=torch.float32) if is_automatic_fp16 else self
 
 
 def lacks(device: torch.device, quantize: str) -> str | None:

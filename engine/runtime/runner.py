@@ -93,9 +93,7 @@ def _save(plan: Pass, state: PassState) -> dict[Branch, Saved]:
     """Copy out what later passes need, since the next pass may overwrite these buffers."""
     saved: dict[Branch, Saved] = {}
     for branch, run in plan.kept.items():
-        kv, slot = state.kv[:, run.start : run.stop].clone(), run.target
-        saved[branch] = (
-            kv,
-            (state.states[:, slot].clone(), state.tails[:, slot].clone()) if slot > 0 else None,
-        )
+        slot = run.target
+        snapshot = (state.states[:, slot].clone(), state.tails[:, slot].clone()) if slot > 0 else None
+        saved[branch] = state.kv[:, run.start : run.stop].clone(), snapshot
     return saved

@@ -153,7 +153,7 @@ def test_the_generic_path_imports_it_that_way_before_it_loads(cause, tmp_path, m
     save(tmp_path, model, model.state_dict(), **{"quantization_config": BNB} if cause == "stored" else {})
     settings = Settings.resolve("cpu", "float32", generic=True, quantize="nf4" if cause == "asked" else None)
     with pytest.raises(ModelError, match="imported first"):
-        start(ModelSource("model", tmp_path, tmp_path if cause == "adapter" else None), settings, None)
+        start(ModelSource("model", tmp_path, tmp_path if cause == "adapter" else None), settings)
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])

@@ -11,9 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine.checkpoint import filehash
-from engine.checkpoint.filehash import file_hash
-from engine.checkpoint.fingerprint import fingerprint, sampled_fingerprint
+from engine.checkpoint import fingerprint as hashing
+from engine.checkpoint.fingerprint import file_hash, fingerprint, sampled_fingerprint
 from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError
 from engine.files import ModelFiles
@@ -26,21 +25,21 @@ WEIGHTS = "model.safetensors"
 def cache(tmp_path, monkeypatch):
     """Files count as settled at once: `edit` waits for the clock itself."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(filehash, "_CLOCK_STEP_NS", -1)
+    monkeypatch.setattr(hashing, "_CLOCK_STEP_NS", -1)
     return tmp_path / "cache"
 
 
 @pytest.fixture
 def reads(monkeypatch):
     """The names of the safetensors that have been read whole."""
-    names, read = [], filehash._read_hash
+    names, read = [], hashing._read_hash
 
     def counted(path):
         if path.suffix == ".safetensors":
             names.append(path.name)
         return read(path)
 
-    monkeypatch.setattr(filehash, "_read_hash", counted)
+    monkeypatch.setattr(hashing, "_read_hash", counted)
     return names
 
 
@@ -124,7 +123,7 @@ def test_a_folder_is_read_once_until_it_is_edited(model, reads):
 
 
 def test_a_file_written_just_now_is_not_remembered(model, reads, monkeypatch):
-    monkeypatch.setattr(filehash, "_CLOCK_STEP_NS", 3600 * 10**9)
+    monkeypatch.setattr(hashing, "_CLOCK_STEP_NS", 3600 * 10**9)
     assert (of(model), reads) == (of(model), [WEIGHTS] * 2)
 
 
@@ -137,7 +136,7 @@ def test_the_hubs_files_are_not_read_and_match_a_copy(model, tmp_path, reads):
 @pytest.mark.hub
 def test_a_real_download_is_named_by_its_hash():
     path = ModelFiles.find(SMOL).source.folder / WEIGHTS
-    assert file_hash(path) == filehash._read_hash(path)
+    assert file_hash(path) == hashing._read_hash(path)
 
 
 def test_an_edited_blob_is_read_even_through_a_later_snapshot(model, tmp_path):

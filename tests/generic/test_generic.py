@@ -17,12 +17,13 @@ from engine import Choice, Engine, Noul
 from engine.checkpoint.quantized import bitsandbytes
 from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError, NumericalError, OutOfMemoryError
-from engine.generic import passes as generic_passes
-from engine.generic import selfcheck as generic_check
-from engine.generic.config import context_of, steady_length
+from engine.generic import scheduler as generic_scheduler
+from engine.generic.config import load_config, steady_length
 from engine.generic.model import GenericModel, Past
+from engine.loading import generic as generic_check
 from engine.loading.settings import Settings
 from engine.loading.startup import start
+from engine.model.config import context
 from tests.support.models import (
     HYBRID,
     TINY,
@@ -89,7 +90,7 @@ def edit_tensors(path, change):
 
 def backend_for(folder, dtype="float32", adapter=None, token_budget=32, **options):
     settings = Settings.resolve("cpu", dtype, generic=True, token_budget=token_budget, **options)
-    return start(ModelSource("tiny", folder, adapter), settings, None)
+    return start(ModelSource("tiny", folder, adapter), settings)
 
 
 def run(backend, prompts):
@@ -229,7 +230,7 @@ def test_passes_and_copies_of_the_state_stay_bounded(tmp_path, monkeypatch):
     state = forked_prompts(600, [1])[0]
     prompts = [[*state, *divmod(i, VOCAB)] for i in range(1000)] + [state + [96] * 300]
     state_bytes = len(state) * 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, head size, fp32
-    monkeypatch.setattr(generic_passes, "COPY_BYTES_PER_TOKEN", int(25.5 * state_bytes / 256))
+    monkeypatch.setattr(generic_scheduler, "COPY_BYTES_PER_TOKEN", int(25.5 * state_bytes / 256))
     logits = run(backend, prompts)
     assert (
         np.abs(logits[[0, 517, -1]] - unforked(model_of("granite"), prompts[::517] + prompts[-1:])).max()
@@ -434,7 +435,7 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
         "class OwnConfig(GraniteConfig):\n    model_type = 'own'\n"
         "class Own(GraniteForCausalLM):\n    config_class = OwnConfig\n"
     )
-    for load in Engine.load, context_of:
+    for load in Engine.load, load_config:
         with pytest.raises(ModelError, match="--trust-remote-code"):
             load(folder)
     assert not ran.exists()
@@ -458,4 +459,4 @@ def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
 )
 def test_the_context_comes_from_any_config(family, changes, tokens, tmp_path):
     AutoConfig.for_model(family, **changes).save_pretrained(tmp_path)
-    assert context_of(tmp_path) == tokens
+    assert context(load_config(tmp_path)) == tokens

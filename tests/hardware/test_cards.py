@@ -101,13 +101,13 @@ def test_the_default_model_fits_a_t4_and_the_advice_is_a_dtype_that_it_has(card)
 def test_the_generic_path_takes_fp16_only_when_asked(card, asked, dtype, tmp_path, monkeypatch):
     card("Tesla T4", 7, 5)
     shape_config("SmolLM2-135M").save_pretrained(tmp_path)
-    judged, settings = [], Settings.resolve("auto", asked, generic=True)
+    judged, settings = [], Settings.resolve("auto", asked, generic=True, weights={})
     monkeypatch.setattr(
         startup, "require_fit", lambda _, __, ___, dtype, *rest, **named: judged.append(dtype)
     )
-    monkeypatch.setattr("engine.loading.generic.start_generic", lambda source, settings, _: settings.dtype)
+    monkeypatch.setattr("engine.loading.generic.start_generic", lambda source, settings: settings.dtype)
     startup.require_room(settings, ModelSource("135M", tmp_path), [])
-    assert judged == [startup.start(ModelSource("135M", tmp_path), settings, {})] == [dtype]
+    assert judged == [startup.start(ModelSource("135M", tmp_path), settings)] == [dtype]
 
 
 @pytest.mark.parametrize(

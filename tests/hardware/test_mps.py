@@ -16,12 +16,16 @@ from torch.utils._pytree import tree_leaves
 
 from engine import ModelError
 from engine.checkpoint.loader import Loader
+from engine.checkpoint.source import ModelSource
 from engine.checkpoint.tensors import Checkpoint, stored_tensors
+from engine.generic.config import load_config
+from engine.generic.loader import load_model
 from engine.hardware.devices import find_device
 from engine.loading.selfcheck import check_against_cpu
 from engine.loading.settings import Settings
 from engine.model.config import read_config
 from engine.model.decoder import Decoder
+from engine.options import checked_options
 from engine_kernels import Kernels
 from tests.support.checkpoints import PROJECTIONS, fp8, quantized, save, wide
 from tests.support.models import decoder_for, forked_prompts, job_of, scheduler_for, tiny
@@ -143,6 +147,24 @@ def test_the_switch_leaves_the_cap_and_the_environment_alone(mac, tune_process):
     before = dict(os.environ)
     assert find_device("mps").type == "mps"
     assert mac == [] and os.environ == before
+
+
+@pytest.mark.parametrize(
+    ("before", "switch", "during"), [(None, "1", "1"), ("0", "1", "1"), (None, "0", None)]
+)
+def test_transformers_loads_on_one_thread_and_the_environment_is_put_back(
+    before, switch, during, tune_process, tmp_path, monkeypatch
+):
+    name, seen = "HF_DEACTIVATE_ASYNC_LOAD", {}
+    tiny("qwen2").save_pretrained(tmp_path)
+    tune_process(switch)
+    monkeypatch.setattr(os, "environ", {**os.environ, name: before} if before else dict(os.environ))
+    monkeypatch.setattr(
+        "transformers.core_model_loading.is_env_variable_true", lambda key: seen.update({key: os.getenv(key)})
+    )
+    source, options = ModelSource("tiny", tmp_path), checked_options({"device_map": {"": "cpu"}})
+    load_model(source, load_config(tmp_path), options, torch.device("mps"), torch.float32, None)
+    assert (seen[name], os.getenv(name)) == (during, before)
 
 
 @pytest.mark.parametrize(("held", "releases"), [(8.5e9, 0), (11e9, 1)])

@@ -15,10 +15,11 @@ from bench.device import fastpath
 from bench.device.fastpath import path_taken
 from bench.harness.workloads import Workload
 from engine import Engine
-from engine.loading import cuda, startup
-from engine.loading.settings import Settings
+from engine.loading import startup
+from engine.options import checked_options
 from engine.runtime.graphs import GraphLimits, Graphs
 from engine.runtime.plan import Pass
+from engine.runtime.runner import Runner
 from engine_kernels import Kernels, cpu, select
 from engine_kernels.cpu import cpu_kernels
 from engine_kernels.cuda import Gpu
@@ -136,13 +137,18 @@ def mock_cuda(tmp_path, monkeypatch):
     """Loads a model on the CPU, and builds its runner as on CUDA."""
     monkeypatch.setattr(select, "_triton_kernels", mock_triton)
     monkeypatch.setattr(Gpu, "of", lambda _: Gpu(132, major=9))
-    monkeypatch.setattr(cuda, "GraphCapture", lambda: None)
-    monkeypatch.setattr(cuda, "Graphs", MockGraphs)
+    monkeypatch.setattr(startup, "GraphCapture", lambda: None)
+    monkeypatch.setattr(startup, "Graphs", MockGraphs)
     tiny(**DEEP).save_pretrained(tmp_path)
 
     def load(tune=True, quantize=None, graphs=True, dtype="float32"):
-        settings = Settings.resolve("cpu", dtype, tune=tune, quantize=quantize, graphs=graphs)
-        monkeypatch.setattr(startup, "Runner", lambda plain, *_: cuda.cuda_runner(plain, settings, 64))
+        asked = checked_options({"tune": tune, "quantize": quantize, "graphs": graphs})
+
+        def on_cuda(plain, *_):
+            monkeypatch.setattr(startup, "Runner", Runner)
+            return startup.cuda_runner(plain, asked, 64)
+
+        monkeypatch.setattr(startup, "Runner", on_cuda)
         options = {"tune": False, "quantize": quantize, "token_budget": 64}
         return Engine.load(tmp_path, device="cpu", dtype=dtype, **options)
 
@@ -175,9 +181,9 @@ def test_mock_cuda_counts_its_graphs(mock_cuda):
             "triton",
             "plain torch: attend",
         ),
-        (cuda, "GraphCapture", raises, "triton", "CUDA graphs failed with RuntimeError: planted"),
-        (cuda, "free_bytes", lambda _: 1000, "triton", "too little for their buffers"),
-        (cuda, "Graphs", WrongGraphs, "triton", "a CUDA graph is off"),
+        (startup, "GraphCapture", raises, "triton", "CUDA graphs failed with RuntimeError: planted"),
+        (startup, "free_bytes", lambda _: 1000, "triton", "too little for their buffers"),
+        (startup, "Graphs", WrongGraphs, "triton", "a CUDA graph is off"),
         (MockGraphs, "fits", lambda *_: False, "triton", "only 0 of"),
     ],
 )
@@ -225,7 +231,7 @@ def test_mock_t4_compiles_nothing_for_bf16(mock_t4, monkeypatch, caplog):
     ],
 )
 def test_the_last_line_of_a_load_names_the_path(mock_cuda, monkeypatch, caplog, name, planted, said):
-    monkeypatch.setattr(select if name == "_triton_kernels" else cuda, name, planted)
+    monkeypatch.setattr(select if name == "_triton_kernels" else startup, name, planted)
     with caplog.at_level(logging.INFO, "engine"):
         mock_cuda().close()
     assert caplog.messages[-1].startswith("Loaded") and said in caplog.messages[-1]
@@ -246,7 +252,7 @@ def test_the_build_and_the_capture_show_progress(mock_cuda, terminal, monkeypatc
         Graphs(decoder, limits, lambda forward: forward)
         return MockGraphs(decoder, limits, record)
 
-    monkeypatch.setattr(cuda, "Graphs", graphs)
+    monkeypatch.setattr(startup, "Graphs", graphs)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
     with caplog.at_level(logging.INFO, "engine"):

@@ -68,7 +68,7 @@ def test_a_failed_capture_is_reported(tmp_path, monkeypatch):
     def no_memory():
         raise torch.OutOfMemoryError("planted")
 
-    monkeypatch.setattr("engine.loading.cuda.GraphCapture", no_memory)
+    monkeypatch.setattr("engine.loading.startup.GraphCapture", no_memory)
     with load(tiny("qwen2"), tmp_path) as engine:
         path = path_taken(engine)
     assert path["name"] == "triton kernels without graphs" and "planted" in path["faults"][0]

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from engine import Engine, ModelError
 from engine.errors import UnimplementedError
 from engine.model.config import read_config
-from engine.options import ABOUT
+from engine.options import ABOUT, DEFAULTS
 from tests.support.models import TOKEN_IDS, forked_prompts, tiny, unforked
 
 PROMPTS = forked_prompts(70, [1, 2, 65])
@@ -173,6 +173,21 @@ def test_an_unknown_option_is_refused_and_help_lists_the_known_ones():
     with pytest.raises(TypeError, match="unexpected keyword argument 'quantise'"):
         Engine.load("no/such/folder", quantise="nf4")
     assert all(f" {name}=" in Engine.load.__doc__ for name in ABOUT)
+
+
+def test_the_keywords_of_the_first_release_keep_their_defaults(tmp_path):
+    unset = "quantize adapter calibration orders template device_map token_budget cache_bytes weights"
+    released = dict.fromkeys(unset.split()) | {
+        "device": "auto",
+        "dtype": "auto",
+        "generic": False,
+        "trust_remote_code": False,
+        "tune": True,
+        "max_queue": 1024,
+        "max_request_tokens": 262_144,
+    }
+    assert released.items() <= DEFAULTS.items()
+    Engine.load(model=write(tmp_path, "qwen3"), **released).close()
 
 
 @pytest.mark.parametrize("index", [{}, {"weight_map": []}, {"weight_map": {}}], ids=str)
