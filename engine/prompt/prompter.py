@@ -1,15 +1,13 @@
 """The built-in prompt: the state as a shared prefix, and one or more suffixes for each question."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import copy
 from dataclasses import asdict
 from itertools import chain, islice, tee
 from typing import TYPE_CHECKING, Self
 
-from engine.prompt import wording
-from engine.prompt.base import PromptWriter, full_version
-from engine.prompt.builder import Prompt, PromptBuilder
-from engine.prompt.questions import QuestionWriter, SuffixText
+from engine.prompt.base import Prompt, PromptBuilder, PromptWriter, full_version
+from engine.prompt.questions import QuestionWriter
 from engine.prompt.state import state_sections
 from engine.prompt.tokenizing.escaping import Escaper, control_tokens
 from engine.schema import Question, Request
@@ -30,16 +28,16 @@ class Prompter(PromptWriter):
         *,
         tokenizer_hash: str = "",
     ) -> None:
-        super().__init__(tokenizer, Escaper(tokenizer), context)
+        super().__init__(Escaper(tokenizer), context)
         self._orders, self._tokenizer_hash = orders, tokenizer_hash
-        self._default = default = QuestionWriter(tokenizer, self._encoder, DEFAULT_CHOICES, orders)
+        self._default = default = QuestionWriter(self._encoder, DEFAULT_CHOICES, orders)
         self._writer_of: Callable[[Question], QuestionWriter] = lambda _: default
         self.preamble = len(default.template.head)
         self.version = self._version(default)
 
     def with_choices(self, choices: PromptChoices, applies: Callable[[Question], bool]) -> tuple[Self, str]:
         """A copy that uses `choices` for the questions that `applies` picks, and their prompt's version."""
-        default, other = self._default, QuestionWriter(self._tokenizer, self._encoder, choices, self._orders)
+        default, other = self._default, QuestionWriter(self._encoder, choices, self._orders)
         mixed = copy(self)
         mixed._writer_of = lambda question: other if applies(question) else default
         return mixed, self._version(other)
@@ -49,30 +47,24 @@ class Prompter(PromptWriter):
         self._encoder.refuse_if_huge("The state", *sections)
         writers = {name: self._writer_of(question) for name, question in request.questions.items()}
         # Suffixes are written lazily, so that little work is done past a limit. The encoder reads ahead.
-        suffixes, ahead = tee(self._suffixes(request, writers))
-        encoded = self._encoder.encode(
-            chain(sections, (text for _, suffix in ahead for text in suffix.texts))
+        suffixes, ahead = tee(
+            (name, suffix)
+            for name, question in request.questions.items()
+            for suffix in writers[name].write(name, question)
         )
+        texts = (text for _, suffix in ahead for text in suffix.closed_texts)
+        encoded = self._encoder.encode(chain(sections, texts))
         prefix, ends = list(self._default.template.head), []
         for ids in islice(encoded, len(sections)):
             prefix += ids
             ends.append(len(prefix))
         for name, suffix in suffixes:
-            ids = [*chain.from_iterable(islice(encoded, len(suffix.texts))), *suffix.tail]
+            ids = [*chain.from_iterable(islice(encoded, len(suffix.texts))), *suffix.ending.tail]
             builder.add(name, prefix, ids, suffix.label_rows)
         corrections = [writers[name].correction(question) for name, question in request.questions.items()]
         return builder.build(corrections, cache_points=ends[:-1])
 
-    def _suffixes(
-        self, request: Request, writers: dict[str, QuestionWriter]
-    ) -> Iterator[tuple[str, SuffixText]]:
-        for name, question in request.questions.items():
-            asked, options = wording.asking(question), wording.options(question)
-            self._encoder.refuse_if_huge(f"Question {name!r}", asked + "\n".join(options))
-            for suffix in writers[name].write(name, question, asked, options):
-                yield name, suffix
-
     def _version(self, writer: QuestionWriter) -> str:
         name = f"{writer.choices.version}/orders={self._orders or 'default'}"
-        tokens = [self._tokenizer_hash, control_tokens(self._tokenizer), asdict(writer.template)]
+        tokens = [self._tokenizer_hash, control_tokens(self._encoder.tokenizer), asdict(writer.template)]
         return full_version(name, [*tokens, writer.choices.model_dump(exclude_defaults=True)])

@@ -1,7 +1,6 @@
 """Prompts that the caller words: a finished text, or the turns of a chat."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from jinja2 import TemplateError
 from tokenizers import Encoding
@@ -9,20 +8,16 @@ from tokenizers import Encoding
 from engine.errors import RequestError
 from engine.prompt.template import added_bos, render_chat, with_bos
 from engine.prompt.tokenizing.encoder import ANCHOR, TextEncoder
-from engine.prompt.tokenizing.escaping import Escaper
-
-if TYPE_CHECKING:
-    from transformers import TokenizersBackend
 
 
 class RawPrompter:
     """Tokenises prompts for `Engine.next_token_logits` and the completion routes. Thread-safe."""
 
-    def __init__(self, tokenizer: "TokenizersBackend", escaper: Escaper, encoder: TextEncoder) -> None:
-        self._tokenizer, self._escaper, self._encoder = tokenizer, escaper, encoder
-        self._backend = tokenizer.backend_tokenizer
+    def __init__(self, encoder: TextEncoder) -> None:
+        self._encoder, self._tokenizer, self._escaper = encoder, encoder.tokenizer, encoder.escaper
+        self._backend = self._tokenizer.backend_tokenizer
         self.vocab: int = self._backend.get_vocab_size()  # a model's head may have further, unused rows
-        self._bos = added_bos(tokenizer)
+        self._bos = added_bos(self._tokenizer)
         self._anchor = self._tokenize(ANCHOR).ids
 
     def text(self, prompt: str) -> list[int]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import Any
 
-from engine.prompt.tokenizing.cuts import last_cut
+from engine.prompt.tokenizing.encoder import last_cut
 from engine.prompt.wording import CRITERION, as_text
 from engine.schema import Text
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from engine.errors import NumericalError
 from engine.readout.calibration import Calibration
-from engine.schema import Answer, Choice, ChoiceAnswer, NoulAnswer, Question, Score, ScoreAnswer
+from engine.schema import Answer, ChoiceAnswer, NoulAnswer, Question, Score, ScoreAnswer
 
 
 class Correction(NamedTuple):
@@ -74,17 +74,13 @@ def answer_from(question: Question, probabilities: list[float]) -> Answer:
         yes, _ = probabilities
         return NoulAnswer(noul=yes)
     if question.type == "choice":
-        return _choice(question, probabilities)
+        options = list(question.criteria)
+        return ChoiceAnswer(
+            choice=options[probabilities.index(max(probabilities))],
+            confidence=_confidence(probabilities),
+            probabilities=dict(zip(options, probabilities, strict=True)),
+        )
     return _score(question, probabilities)
-
-
-def _choice(question: Choice, probabilities: list[float]) -> ChoiceAnswer:
-    options = list(question.criteria)
-    return ChoiceAnswer(
-        choice=options[probabilities.index(max(probabilities))],
-        confidence=_confidence(probabilities),
-        probabilities=dict(zip(options, probabilities, strict=True)),
-    )
 
 
 def _confidence(probabilities: list[float]) -> float:

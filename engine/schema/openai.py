@@ -106,7 +106,7 @@ class _Choice(BaseModel):
     finish_reason: Literal["length"] = "length"
 
 
-class _Reply(BaseModel):
+class _CompletionReply(BaseModel):
     id: str = Field(default_factory=lambda: f"cmpl-{uuid.uuid4().hex}")
     created: int = Field(default_factory=lambda: int(time.time()))
     model: str
@@ -129,7 +129,7 @@ class CompletionChoice(_Choice):
     logprobs: CompletionLogprobs | None
 
 
-class Completion(_Reply):
+class Completion(_CompletionReply):
     """The reply to a completion request."""
 
     object: Literal["text_completion"] = "text_completion"
@@ -163,7 +163,7 @@ class ChatChoice(_Choice):
     logprobs: ChatLogprobs | None
 
 
-class ChatCompletion(_Reply):
+class ChatCompletion(_CompletionReply):
     """The reply to a chat request."""
 
     object: Literal["chat.completion"] = "chat.completion"

@@ -219,6 +219,15 @@ def test_nor_is_an_unknown_token_that_also_ends_a_text(write, vocabulary):
         encode(prompter, {"endoftext": 1})
 
 
+def test_nor_is_one_that_takes_the_place_of_a_shorter_added_token(write):
+    tokenizer = phrases()
+    tokenizer.add_tokens(["think", "</think>"])
+    prompter = write("</think{{ state }} {{ question.instructions }}", tokenizer=tokenizer)
+    assert encode(prompter, "ing>").suffixes
+    with pytest.raises(RequestError, match="turns the request's text into a control token"):
+        encode(prompter, ">")
+
+
 def test_a_template_may_name_a_control_token_by_the_type(write):
     tokenizer = phrases()
     tokenizer.add_tokens(["<noul>"])

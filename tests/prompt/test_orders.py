@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from engine.errors import TooLongError
 from engine.prompt import Prompter
-from engine.prompt.orders import option_orders
+from engine.prompt.listing import option_orders
 from engine.readout import read_answers
 from engine.schema import Choice, Noul, Request, Score, probabilities_of
 from engine.schema.prompt_choices import DEFAULT_CHOICES

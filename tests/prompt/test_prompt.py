@@ -14,7 +14,7 @@ from engine.checkpoint.source import ModelSource
 from engine.errors import ModelError, RequestError, TooLongError
 from engine.files import ModelFiles
 from engine.prompt import Prompter, wording
-from engine.prompt.tokenizing import cuts, encoder
+from engine.prompt.tokenizing import encoder
 from engine.prompt.tokenizing.tokenizer import load_tokenizer
 from engine.schema import Choice, Noul, Request, Score
 from engine.tokens import TokenTree
@@ -143,7 +143,7 @@ def test_how_each_question_type_is_written(smol, question, block):
 
 
 def test_pieces_equal_the_whole_text_tokenised_at_once(model, monkeypatch):
-    monkeypatch.setattr(cuts, "PIECE_CHARS", 1)  # cut at every safe place
+    monkeypatch.setattr(encoder, "PIECE_CHARS", 1)  # cut at every safe place
     rng = random.Random(0)
     for _ in range(400):
         text = noise(rng, 40)

@@ -3,19 +3,15 @@
 import re
 from array import array
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Tokenizer
 
 from engine.errors import RequestError
 from engine.prompt.decision.rendering import SPLIT
 from engine.prompt.tokenizing.cancel import stop_if_abandoned
-from engine.prompt.tokenizing.cuts import PIECE_CHARS
-from engine.prompt.tokenizing.encoder import TextEncoder, memoized
-from engine.prompt.tokenizing.escaping import Escaper, find_unescaped, without_added_tokens
-
-if TYPE_CHECKING:
-    from transformers import TokenizersBackend
+from engine.prompt.tokenizing.encoder import PIECE_CHARS, TextEncoder, memoized
+from engine.prompt.tokenizing.escaping import find_unescaped, without_added_tokens
+from engine.tokens import shared_length
 
 MEMO_PIECES = 4096
 MAX_CUTS_TRIED = 8
@@ -32,21 +28,22 @@ class RenderedEncoder:
     the text after it does not change the tokens before it.
     """
 
-    def __init__(self, tokenizer: "TokenizersBackend", escaper: Escaper, text_encoder: TextEncoder) -> None:
-        self._escaper, self._text_encoder = escaper, text_encoder
-        backend = tokenizer.backend_tokenizer
+    def __init__(self, text_encoder: TextEncoder) -> None:
+        self.text_encoder, self._escaper = text_encoder, text_encoder.escaper
+        backend, escaped = text_encoder.tokenizer.backend_tokenizer, self._escaper.escaped
+        added, unknown = backend.get_added_tokens_decoder(), text_encoder.tokenizer.unk_token_id
         self._full = without_added_tokens(backend)
         # Tokens that are added in the order of their ids get the same ids again.
-        self._full.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+        self._full.add_tokens([token for _, token in sorted(added.items())])
         if self._full.token_to_id(SPLIT) is None:
             self._full.add_tokens([AddedToken(SPLIT, special=True, normalized=False)])
         self._split = self._full.token_to_id(SPLIT)
         self._normalized = {
             at: token.content
-            for at, token in backend.get_added_tokens_decoder().items()
-            if token.normalized and token.content in escaper.escaped and at != tokenizer.unk_token_id
+            for at, token in added.items()
+            if token.normalized and token.content in escaped and at != unknown
         }
-        self.reach = 32 + len(escaper.escaped[0])  # characters looked at on either side of a cut
+        self.reach = 32 + len(escaped[0])  # characters looked at on either side of a cut
         self._memoized = memoized(self._tokenize, MEMO_PIECES)
 
     def encode(self, text: str, start: int = 0) -> list[int]:
@@ -64,14 +61,15 @@ class RenderedEncoder:
         before = self._tokens(text[lead:at])
         return self._tokens(text[lead : at + self.reach])[: len(before)] == before
 
-    def last_cut(self, text: str, end: int) -> int:
-        """A safe cut near the end of `text[:end]`, or 0."""
+    def shared_start(self, text: str, other: str) -> str:
+        """What both texts start with, up to a safe cut near where they differ. It may be empty."""
+        end = _shared_chars(text, other)
         for _ in range(MAX_CUTS_TRIED):
             if not (word := _LAST_WORD_END.match(text, 0, end)):
                 break
             if self.can_cut(text, end := word.end()):
-                return end
-        return 0
+                return text[:end]
+        return ""
 
     def _next_cut(self, text: str, start: int) -> int:
         """The end of the piece at `start`. Text that grows at its end keeps its earlier cuts."""
@@ -92,16 +90,23 @@ class RenderedEncoder:
             ids += self._as_plain(escaped) + _ids_mid_text(self._full, after)
         # A normaliser can make such a token from capitals or full-width forms, which are not escaped.
         for at in self._normalized.keys() & ids:
-            if ids.count(at) > len(find_unescaped(self._normalized[at], text)):
-                raise RequestError(
-                    f"The tokenizer reads some of the request's text as {self._normalized[at]}."
-                )
+            token = self._normalized[at]
+            if ids.count(at) > len(find_unescaped(re.compile(re.escape(token)), text)):
+                raise RequestError(f"The tokenizer reads some of the request's text as {token}.")
         return array("I", ids)
 
     def _as_plain(self, control: str) -> list[int]:
         ids = _ids_mid_text(self._escaper.plain_tokenizer, control)
         # A Unigram or word-level model can match the token from its own vocabulary.
-        return next(self._text_encoder.encode([control])) if self._full.token_to_id(control) in ids else ids
+        return next(self.text_encoder.encode([control])) if self._full.token_to_id(control) in ids else ids
+
+
+def _shared_chars(a: str, b: str) -> int:
+    """The length of the common prefix. It skips equal blocks first, since the texts can be long."""
+    at, block = 0, 1024
+    while at + block < len(a) and a[at : at + block] == b[at : at + block]:
+        at += block
+    return at + shared_length(*(list(map(ord, text[at : at + block])) for text in (a, b)))
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -3,6 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise, product
@@ -23,9 +24,9 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 MARK, SPLIT = "<|mark|>", "<|split|>"  # in a template: where the answer is read, and a forced token boundary
-MANY_MARKS = f"the template has more than one {MARK}, which only the checkpoint's own head can read"
 FORGED = "it turns the request's text into a control token"
 
+_MARK = re.compile(re.escape(MARK))
 _STATE = "the state"  # a variable that no template can name
 _UNCLOSED = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 _JOINT = "\ud802"  # a lone surrogate, which no valid text holds
@@ -118,9 +119,12 @@ class TemplateRenderer(Renderer):
         variables = {_STATE: state, "state": state.value, "question": question}
         jointed = render(self._template, self._constants | variables)
         text = jointed.replace(_JOINT, "")
-        if text != jointed and self.escaper.count_unescaped(text) > self.escaper.count_unescaped(jointed):
+        if text != jointed and self._controls_in(text) != self._controls_in(jointed):
             raise TemplateError(FORGED)
         return text
+
+    def _controls_in(self, text: str) -> list[str]:
+        return [found[0] for found in find_unescaped(self.escaper.pattern, text)]
 
 
 class ChatRenderer(Renderer):
@@ -155,10 +159,12 @@ class ChatRenderer(Renderer):
         return render_chat(self._tokenizer, [("user", f"{evidence}\n\n{body}\n{cue}")])
 
 
-def up_to_answer(text: str) -> str | None:
-    """The text before MARK, all of it if it has no MARK, or None if it has several."""
-    end, *later = find_unescaped(MARK, text) or [len(text)]
-    return None if later else text[:end]
+def up_to_answer(text: str, refusal: Callable[[str], Exception]) -> str:
+    """The text before MARK, or all of it if it has no MARK. Raises `refusal(reason)` if it has several."""
+    marks = find_unescaped(_MARK, text)
+    if len(marks) > 1:
+        raise refusal(f"the template has more than one {MARK}, which only the checkpoint's own head can read")
+    return text[: marks[0].start()] if marks else text
 
 
 def sample_prompts(renderer: Renderer, config: DecisionConfig) -> list[str]:
@@ -175,8 +181,7 @@ def sample_prompts(renderer: Renderer, config: DecisionConfig) -> list[str]:
         except Exception as error:  # a template can raise anything
             failures.append(error)
             continue
-        if (prompt := up_to_answer(whole)) is None:
-            raise config.refusal(MANY_MARKS)
+        prompt = up_to_answer(whole, config.refusal)
         if _EVIDENCE in whole and _EVIDENCE not in prompt:
             raise config.refusal(
                 f"the template writes the state after {MARK}, where the answer cannot see it"

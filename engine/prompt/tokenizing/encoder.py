@@ -1,9 +1,15 @@
 """Users' text to token ids, none of them a control token.
 
-Results are memoised by scope. A hit is quicker than a miss, so a shared memo would let one API key learn by
+Text is tokenised in pieces, split at safe cuts: places where the pieces give the same tokens as the whole.
+A cut is safe before a space that follows anything but white space, and after a letter that a newline or a
+CJK comma or full stop follows. Tokenizers split there whatever surrounds the place. They do not always
+split after a newline, or between punctuation and a newline.
+
+Pieces are memoised by scope. A hit is quicker than a miss, so a shared memo would let one API key learn by
 timing what another has sent.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,12 +18,14 @@ from typing import TypeVar
 
 from engine.errors import TooLongError
 from engine.prompt.tokenizing.cancel import stop_if_abandoned
-from engine.prompt.tokenizing.cuts import split
 from engine.prompt.tokenizing.escaping import Escaper
 
 # The anchor goes before each piece and is then dropped. Otherwise SentencePiece would take the piece for
 # the start of a text, and add a space.
 ANCHOR = "a"
+PIECE_CHARS = 512
+MAX_PIECE_CHARS = 65_536  # cut here even if unsafe: tokenising takes 100 times a piece's size in memory
+LOOK_BACK_CHARS = 128
 MEMO_BYTES = 16 << 20
 PARALLEL_CHARS = 2048
 BATCH_CHARS = 65_536
@@ -26,6 +34,9 @@ SUSPECT_BYTES_PER_TOKEN = 8
 WINDOW_CHARS = 8192
 WINDOW_SLACK_TOKENS = 8  # more than a cut at an arbitrary place adds
 
+_CUT = r"(?:(?<=\S)(?= )|(?<=[^\W\d_])(?=[\n\u3001\u3002\uff0c]))"
+_NEXT_CUT = re.compile(_CUT)
+_LAST_CUT = re.compile(".*" + _CUT, re.DOTALL)
 _T = TypeVar("_T")
 _SCOPE: ContextVar[str | None] = ContextVar("memo_scope", default=None)
 
@@ -53,7 +64,7 @@ class TextEncoder:
     """
 
     def __init__(self, escaper: Escaper, context: int) -> None:
-        self._escaper, self._context = escaper, context
+        self.tokenizer, self.escaper, self._context = escaper.tokenizer, escaper, context
         self._anchor_length = len(escaper.plain_tokenizer.encode(ANCHOR))
         self._memos: dict[str, dict[str, list[int]]] = {}  # by scope
         self._memo_bytes = 0
@@ -61,7 +72,7 @@ class TextEncoder:
     def encode(self, texts: Iterable[str]) -> Iterator[list[int]]:
         """A new list of ids per text. Lazy, so that a caller who has seen too many can stop."""
         for batch in _batches(texts):
-            split_texts = [split(text) for text in batch]
+            split_texts = [_pieces(text) for text in batch]
             known = self._look_up([piece for pieces in split_texts for piece in pieces])
             for pieces in split_texts:
                 ids: list[int] = []
@@ -71,16 +82,15 @@ class TextEncoder:
 
     def refuse_if_huge(self, what: str, *texts: str) -> None:
         """Raise TooLongError if huge texts are sure to overrun the context. It stops once it knows."""
-        context = self._context
-        if sum(len(text.encode()) for text in texts) <= SUSPECT_BYTES_PER_TOKEN * context:
+        if sum(len(text.encode()) for text in texts) <= SUSPECT_BYTES_PER_TOKEN * self._context:
             return
         count = 0
         for text in texts:
             for start in range(0, len(text), WINDOW_CHARS):
                 count += len(self._tokenize([text[start : start + WINDOW_CHARS]])[0]) - WINDOW_SLACK_TOKENS
-                if count > context:
+                if count > self._context:
                     raise TooLongError(
-                        f"{what} alone takes more than the model's context, {context:,} tokens."
+                        f"{what} alone takes more than the model's context, {self._context:,} tokens."
                     )
 
     def _look_up(self, pieces: list[str]) -> dict[str, list[int]]:
@@ -103,11 +113,31 @@ class TextEncoder:
         return [
             self._spell_out(encoding.ids)
             for batch in batches
-            for encoding in self._escaper.plain_tokenizer.encode_batch_fast(batch)
+            for encoding in self.escaper.plain_tokenizer.encode_batch_fast(batch)
         ]
 
     def _spell_out(self, anchored: list[int]) -> list[int]:
-        return self._escaper.spell_out(anchored[self._anchor_length :])
+        return self.escaper.spell_out(anchored[self._anchor_length :])
+
+
+def last_cut(text: str, end: int) -> int:
+    """The last safe cut in `text[:end]`, or 0 if there is none near its end."""
+    cut = _LAST_CUT.match(text, max(end - LOOK_BACK_CHARS, 0), end)
+    return cut.end() if cut else 0
+
+
+def _pieces(text: str) -> list[str]:
+    """Pieces of about PIECE_CHARS. Text that grows at its end keeps its earlier pieces."""
+    pieces: list[str] = []
+    start = 0
+    while True:
+        limit = start + MAX_PIECE_CHARS
+        cut = _NEXT_CUT.search(text, start + PIECE_CHARS, limit)
+        if not cut and limit >= len(text):
+            return [*pieces, text[start:]]
+        end = cut.start() if cut else limit
+        pieces.append(text[start:end])
+        start = end
 
 
 def _batches(texts: Iterable[str]) -> Iterator[list[str]]:

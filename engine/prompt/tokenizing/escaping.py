@@ -11,7 +11,7 @@ valid text cannot hold:
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
@@ -33,6 +33,7 @@ class Escaper:
     """
 
     def __init__(self, tokenizer: "TokenizersBackend", extra: Iterable[str] = ()) -> None:
+        self.tokenizer = tokenizer
         backend, controls = tokenizer.backend_tokenizer, control_tokens(tokenizer)
         # `split_special_tokens` would not do: it still matches added tokens that are not flagged as special.
         self.plain_tokenizer = without_added_tokens(backend)
@@ -44,7 +45,7 @@ class Escaper:
 
         self.escaped = sorted({*controls, *extra}, key=lambda token: (-len(token), token))
         alternatives = "|".join(map(re.escape, self.escaped))
-        self._control = re.compile(alternatives)
+        self.pattern = re.compile(alternatives)
         self._tagged = re.compile(f"{_OPEN}({alternatives}){_CLOSE}?|{_TAG.pattern}")
         self._openers = {token[0] for token in self.escaped if not token[0].isalnum()}
 
@@ -75,7 +76,7 @@ class Escaper:
         def tag(text: str) -> str:
             for character in _TRANSFORMERS_TAGS:
                 text = text.replace(character, "")
-            return self._control.sub(rf"{_OPEN}\g<0>{_CLOSE}", text)
+            return self.pattern.sub(rf"{_OPEN}\g<0>{_CLOSE}", text)
 
         return _map_strings(value, tag)
 
@@ -88,9 +89,6 @@ class Escaper:
             return text
 
         return _map_strings(value, replace)
-
-    def count_unescaped(self, text: str, start: int = 0) -> int:
-        return sum(1 for _ in _unescaped(self._control, text, start))
 
     def split(self, text: str) -> list[str]:
         """Ordinary text and escaped tokens in turn. A tag that a template parted from its token gives ""."""
@@ -112,9 +110,9 @@ def without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
     return copy
 
 
-def find_unescaped(control: str, text: str) -> list[int]:
-    """The offsets at which `control` stands unescaped in `text`."""
-    return list(_unescaped(re.compile(re.escape(control)), text, 0))
+def find_unescaped(tokens: re.Pattern[str], text: str, start: int = 0) -> list[re.Match[str]]:
+    """The matches of `tokens` in `text` that `escape` did not tag."""
+    return [found for found in tokens.finditer(text, start) if not text.endswith(_OPEN, 0, found.start())]
 
 
 def unescape(text: str) -> str:
@@ -131,11 +129,6 @@ class _EscapedText(str):
 
     def __repr__(self) -> str:
         return restore_tags(super().__repr__())
-
-
-def _unescaped(tokens: re.Pattern[str], text: str, start: int) -> Iterator[int]:
-    starts = (found.start() for found in tokens.finditer(text, start))
-    return (at for at in starts if not text.endswith(_OPEN, 0, at))
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

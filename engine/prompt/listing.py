@@ -1,4 +1,4 @@
-"""The tokens that stand for a question's options: letters, and words of the options' own names."""
+"""How a question's options are listed: their one-token labels, their orders, and the special keys."""
 
 import re
 from collections import Counter
@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from string import ascii_letters
 from typing import NamedTuple
-
-from tokenizers import Tokenizer
 
 from engine.prompt.tokenizing.encoder import TextEncoder, memoized
 
@@ -17,6 +15,11 @@ MEMO_WORDS = 16_384
 
 _WORD = re.compile(r"[A-Z]?[a-z]{2,}(?![^\W\d_A-Z])|[^\W\d_]{2,}")  # the first form splits camelCase
 _YES_NO = (("yes", "no"), ("true", "false"))
+_CATCH_ALL = re.compile(
+    r"(none|neither) of ((the )?above|these|them|those)"
+    r"|others?|(something|anything) else|out of scope|no match"
+)
+_SEPARATORS = str.maketrans("_-", "  ")
 
 
 class Label(NamedTuple):
@@ -29,9 +32,9 @@ class Label(NamedTuple):
 class Labeller:
     """Finds one-token labels in a model's vocabulary. Thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer, encoder: TextEncoder, letters: Mapping[int, str]) -> None:
+    def __init__(self, encoder: TextEncoder, letters: Mapping[int, str]) -> None:
         self.letters = [Label(text, token) for token, text in letters.items()]
-        self._tokenizer, self._encoder = tokenizer, encoder
+        self._encoder = encoder
         self._start_of = memoized(self._find_start, MEMO_WORDS)
 
     def first_words(self, names: Sequence[str]) -> list[int] | None:
@@ -69,11 +72,38 @@ class Labeller:
     def _find_start(self, word: str) -> Label | None:
         """The word's first token, unless that is too short to identify the word."""
         token = self._first_token(word)
-        text = self._tokenizer.decode([token]).strip()
+        text = self._encoder.tokenizer.backend_tokenizer.decode([token]).strip()
         return Label(text, token) if len(text) > 1 and word.startswith(text) else None
 
     def _first_token(self, text: str) -> int:
         return next(self._encoder.encode([" " + text[:NAME_CHARS]]))[0]
+
+
+def option_orders(kind: str, options: int, wanted: int, *, last: int | None = None) -> list[tuple[int, ...]]:
+    """At most `wanted` distinct orders, each the options' indices from the top of the list down.
+
+    An order is followed by its reverse, so that over a pair every option has the same mean place.
+    last: an option that ends every order, as "none of the above" must.
+    """
+    given = tuple(at for at in range(options) if at != last)
+    if kind == "score":  # any other order would break the scale
+        orders = [given[::-1], given]
+    else:
+        pairs = min((wanted + 1) // 2, len(given))
+        starts = (pair * len(given) // pairs for pair in range(pairs))
+        orders = [(given[start:] + given[:start])[::step] for start in starts for step in (1, -1)]
+    end = () if last is None else (last,)
+    return [order + end for order in dict.fromkeys(orders)][:wanted]
+
+
+def catch_all_index(keys: Sequence[str]) -> int | None:
+    """The index of the one key that stands for whatever two or more others do not cover.
+
+    A bare `none` does not count: it is as often a level, as in none, low, high.
+    """
+    plain = (key.lower().translate(_SEPARATORS).strip(" .") for key in keys)
+    found = [at for at, key in enumerate(plain) if _CATCH_ALL.fullmatch(key)]
+    return found[0] if len(found) == 1 and len(keys) > 2 else None
 
 
 def yes_index(keys: Sequence[str]) -> int | None:
