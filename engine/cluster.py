@@ -57,9 +57,9 @@ def _restore_environment(saved: dict[str, str]) -> None:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[None]:
-    """Join the cluster at HOST:PORT, the one that this machine is in ("auto"), or a new one ("local")."""
-    local = address == "local"
+def joined(address: str) -> Iterator[list[dict[str, float]]]:
+    """Join a cluster, and yield each live node's resources. `address` is HOST:PORT, "auto" or "local"."""
+    local = address == "local"  # a new cluster; "auto" is the one that this machine is in
     if not local and address != "auto":
         _require_listener(address)
     on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -70,7 +70,7 @@ def joined(address: str) -> Iterator[None]:
             raise SettingError(f"cannot join --ray {address}: {error}") from None
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own handler aborts the clean-up
         try:
-            yield
+            yield [node["Resources"] for node in ray.nodes() if node["Alive"]]
         finally:
             ray.shutdown()
             signal.signal(signal.SIGTERM, on_sigterm)
@@ -119,8 +119,3 @@ class Share:
     def actor_options(self) -> dict[str, Any]:
         """What each replica's actor asks Ray for."""
         return {"num_cpus": self.cpus, "num_gpus": self.gpus}
-
-
-def node_resources() -> list[dict[str, float]]:
-    """The resources of each live node."""
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -54,7 +54,7 @@ def ask(
     """Answer one request: bars on a terminal, JSON when piped."""
     from engine.cli.inputs.request import read_request
 
-    request = read_request(file, state, noul or [], choice or [], score or [])
+    request = read_request(file, state, noul=noul, choice=choice, score=score)
     spec = options.spec_of(model, url)
     if show_prompt:
         if compare is not None:

@@ -1,8 +1,12 @@
 """Every command. Each imports what only it needs when it runs, to keep --help quick."""
 
+import inspect
 import logging
 import sys
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from functools import wraps
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +17,6 @@ from engine.cli.batch import batch
 from engine.cli.calibrate import calibrate
 from engine.cli.doctor import doctor
 from engine.cli.evaluate import evaluate
-from engine.cli.inputs.groups import expand_groups
 from engine.cli.label import label
 from engine.cli.mcp import mcp
 from engine.cli.render.text import printable
@@ -33,6 +36,29 @@ class _Command(TyperCommand):
                 flags = " / ".join(option.opts + option.secondary_opts)
                 ctx.fail(f"{flags} is given {times} times. Give it once.")
         return super().parse_args(ctx, args)
+
+
+def _expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no option groups, so show it a dataclass parameter's fields, and pass on an instance."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, Any] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+            groups[name] = group
+            parameters += inspect.signature(group).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @wraps(command)
+    def expanded(**arguments: Any) -> None:
+        for name, group in groups.items():
+            arguments[name] = group(**{field.name: arguments.pop(field.name) for field in fields(group)})
+        command(**arguments)
+
+    signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in parameters])
+    expanded.__signature__ = signature  # type: ignore[attr-defined]
+    expanded.__annotations__ = {p.name: p.annotation for p in parameters}
+    return expanded
 
 
 app = typer.Typer(
@@ -65,7 +91,7 @@ def _options(
 
 
 for command in (ask, serve, batch, evaluate, calibrate, replay, label, mcp, doctor):
-    app.command("eval" if command is evaluate else None, cls=_Command)(expand_groups(command))
+    app.command("eval" if command is evaluate else None, cls=_Command)(_expand_groups(command))
 
 
 @app.command(

@@ -2,10 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Context, Option
 
@@ -15,9 +14,9 @@ from engine.options import MAX_QUEUE
 from engine.server.hangups import Hangups, Reloads
 from engine.server.limits import DEEPEST, MIB, Limits
 
-if TYPE_CHECKING:
-    from engine.core import Engine
-    from engine.server.access import Access, KeySources
+
+def _limit(help: str, most: int | None = None) -> Any:
+    return Option(min=1, max=most, metavar="N", help=help)
 
 
 def serve(
@@ -35,21 +34,11 @@ def serve(
         list[str] | None,
         Option(metavar="NAME", help="A further name that clients call a keyless server by. Repeatable."),
     ] = None,
-    max_body_mib: Annotated[
-        int, Option(min=1, metavar="N", help="Largest body, after decompression.")
-    ] = Limits.body_mib,
-    max_depth: Annotated[
-        int, Option(min=1, max=DEEPEST, metavar="N", help="Deepest nesting of a state or a description.")
-    ] = Limits.depth,
-    max_questions: Annotated[
-        int, Option(min=1, metavar="N", help="Most questions in one request.")
-    ] = Limits.questions,
-    max_request_tokens: Annotated[
-        int, Option(min=1, metavar="N", help="Most distinct tokens in one request.")
-    ] = Limits.tokens,
-    max_queue: Annotated[
-        int, Option(min=1, metavar="N", help="Most short requests in hand at once; more get a 429.")
-    ] = MAX_QUEUE,
+    max_body_mib: Annotated[int, _limit("Largest body, after decompression.")] = Limits.body_mib,
+    max_depth: Annotated[int, _limit("Deepest nesting of a state or a description.", DEEPEST)] = Limits.depth,
+    max_questions: Annotated[int, _limit("Most questions in one request.")] = Limits.questions,
+    max_request_tokens: Annotated[int, options.flag("max_request_tokens", "N")] = Limits.tokens,
+    max_queue: Annotated[int, _limit("Most short requests in hand at once; more get a 429.")] = MAX_QUEUE,
     cache_mib: Annotated[
         int | None,
         Option(min=0, metavar="N", help="Memory for the prefix cache; 0 turns it off. Default: by device."),
@@ -75,7 +64,7 @@ def serve(
     from engine.receipts.records import Receipts
     from engine.server.access import Access, KeySources
     from engine.server.app import create_app
-    from engine.server.network import bind, frozen_heap, http_server, resolve, url_at, url_of
+    from engine.server.network import bind, frozen_heap, http_server, resolve, url_of
 
     keys = KeySources(api_keys_file)
     access = Access(keys.read(), tuple(allow_host or ()))
@@ -99,41 +88,36 @@ def serve(
 
         if not port:
             raise SettingError("--ray needs a fixed --port")
-        _, (address, *_) = resolve(host, port, loopback_only=loopback_only)
+        _, address = resolve(host, port, loopback_only=loopback_only)
         with (
             cluster.on_cluster(ray, replicas, load) as (share, load),
-            running(models(load, share), partial(front, access, limits, writer), address, port),
+            running(models(load, share), partial(front, access, limits, writer), address[0], port),
             hangups.reloading({"keys and calibration": _refuse_on_ray}),
         ):
-            print(f"Serving {load['model']} at {url_at(address, port)} on the head node", file=sys.stderr)
+            print(f"Serving {load['model']} at {url_of(address)} on the head node", file=sys.stderr)
             while True:  # until a signal; SIGHUP's handler would not run during a wait on a lock
                 time.sleep(1)
+
+    def reload_calibration(path: Path) -> str:
+        engine.load_calibration(path)
+        return engine.calibration.digest if engine.calibration else "none"
+
+    reloads: Reloads = {}
+    if api_keys_file:
+        reloads["keys"] = lambda: f"{len(keys.read(access))} in all"
+    if loading.calibration:
+        reloads["calibration"] = partial(reload_calibration, loading.calibration)
     with (
         bind(host, port, loopback_only=loopback_only) as listener,
         Engine.load(**load) as engine,
         frozen_heap(),
-        hangups.reloading(_reloads(engine, loading.calibration, access, keys if api_keys_file else None)),
+        hangups.reloading(reloads),
     ):
         engine.prompter  # noqa: B018  a model with no tokenizer must fail now, not on every request
         server = http_server(create_app(engine, access, limits, writer))
         listener.listen()
-        print(f"Serving {engine.name} at {url_of(listener)}", file=sys.stderr)
+        print(f"Serving {engine.name} at {url_of(listener.getsockname())}", file=sys.stderr)
         server.run([listener])
-
-
-def _reloads(
-    engine: "Engine", calibration: Path | None, access: "Access", keys: "KeySources | None"
-) -> Reloads:
-    def load_calibration(path: Path) -> str:
-        engine.load_calibration(path)
-        return engine.calibration.digest if engine.calibration else "none"
-
-    reloads: dict[str, Callable[[], str]] = {}
-    if keys:
-        reloads["keys"] = lambda: f"{len(keys.read(access))} in all"
-    if calibration:
-        reloads["calibration"] = partial(load_calibration, calibration)
-    return reloads
 
 
 def _refuse_on_ray() -> str:

@@ -17,7 +17,7 @@ from engine.schema.errors import Refusal
 KEYS_VARIABLE = "FORKSCORE_API_KEYS"
 
 _KEY = re.compile(r"[!-~]+")
-# A key holds no space, so no bare key reads as a named one.
+# A key holds no space, so `NAME: KEY` is never a bare key.
 _NAMED = re.compile(r"(?P<name>[\w.@-]{1,64}):(?:[ \t]+(?P<key>.*))?", re.ASCII)
 _HASHING = Lock()  # each hash takes 32 MiB
 _HOST_NAME = re.compile(r"[\w.-]+", re.ASCII)
@@ -145,11 +145,6 @@ class KeySources:
         if not last or last.startswith("#") or last in before:  # as when the last key has been revoked
             return False
         return self._text.endswith("\n") or any(line.startswith(last) for line in before)
-
-
-def read_keys(file: Path | None) -> tuple[str, ...]:
-    """The keys in the environment and in `file`, as `Access` takes them."""
-    return KeySources(file).read()
 
 
 def _index(entries: tuple[str, ...]) -> dict[bytes, Key]:

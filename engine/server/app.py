@@ -2,20 +2,22 @@
 
 import asyncio
 import datetime
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from engine.core import Engine
 from engine.errors import UnavailableError
 from engine.prompt.tokenizing.cancel import off_loop
 from engine.receipts.records import Receipts
@@ -23,14 +25,13 @@ from engine.schema import Setup
 from engine.schema.errors import Failure, error_response
 from engine.server.access import Access, cache_scope
 from engine.server.body import BodyReader
-from engine.server.gateway import Gateway
+from engine.server.gateway import Gateway, Metrics
 from engine.server.limits import Limits
-from engine.server.metrics import Metrics
-from engine.server.openapi import describe_requests
 from engine.server.recording import Recorder
-from engine.server.routes import MODEL_ROUTES, ModelRoute, Served
+from engine.server.routes import MODEL_ROUTES, answer_on
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from engine.server.ray.fleet import Fleet
 
 _PLAYGROUND = Path(__file__).with_name("playground")
 # The page holds an API key, so it may load from and send to this server only, and no site may frame it.
@@ -38,8 +39,6 @@ _PAGE_HEADERS = {"content-security-policy": "default-src 'self'; img-src data:; 
 
 
 class ModelCard(BaseModel):
-    """One entry of `/v1/models`."""
-
     name: str
     description: str
     release_date: datetime.date
@@ -48,30 +47,26 @@ class ModelCard(BaseModel):
 
 
 class Models(BaseModel):
-    """The reply of `/v1/models`."""
-
     models: list[ModelCard]
 
 
 class Health(BaseModel):
-    """The reply of the health probes."""
-
     status: Literal["ok"] = "ok"
 
 
 def create_app(
-    engine: Served,
+    engine: "Engine | Fleet",
     access: Access | None = None,
     limits: Limits | None = None,
     receipts: Receipts | None = None,
-    routes: Mapping[str, ModelRoute] = MODEL_ROUTES,
+    ask: Callable[[Any, str, Any, str], Awaitable[Any]] = answer_on,
 ) -> FastAPI:
     """An ASGI app that answers with `engine`, which stays the caller's to close.
 
-    The default `routes` need it to be an `Engine`.
+    On Ray, `engine` stands for all the replicas, and `ask` passes each request on to one of them.
     """
     access = access or Access()
-    bodies, metrics = BodyReader(limits or Limits()), Metrics(engine, routes)
+    bodies, metrics = BodyReader(limits or Limits()), Metrics(lambda: engine.stats())
     app = FastAPIOffline(
         title="forkscore",
         summary="Probabilities for typed questions about a state, from one forward pass.",
@@ -85,9 +80,24 @@ def create_app(
     loaded = datetime.date.today()
     recorder = Recorder(receipts) if receipts else None
 
-    for path, route in routes.items():
-        endpoint = _endpoint(route, engine, bodies, recorder if route.decides else None)
-        app.post(path, summary=route.summary, response_model=route.reply)(endpoint)
+    async def answer(http: Request) -> Response:
+        path, scope = http.scope["route"].path, cache_scope(http.headers)
+        route = MODEL_ROUTES[path]
+        async with (
+            recorder.recording(engine.name, http) if recorder and route.decides else nullcontext() as call,
+            bodies.read(http, route.request) as request,
+        ):
+            if call:
+                call.read(request)
+            reply = await _while_connected(http, ask(engine, path, request, scope))
+            if call:
+                call.reply = reply
+            # A reply grows with its request, and a large one would hold up the event loop.
+            body = await off_loop(reply.model_dump_json) if bodies.is_large(http) else reply.model_dump_json()
+        return Response(body, media_type="application/json")
+
+    for path, route in MODEL_ROUTES.items():
+        app.post(path, summary=route.summary, response_model=route.reply)(answer)
 
     @app.get("/v1/models", summary="The loaded model")
     async def models() -> Models:
@@ -118,7 +128,7 @@ def create_app(
 
     @app.get("/metrics", summary="Prometheus metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        return PlainTextResponse(metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        return PlainTextResponse(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def playground() -> Response:
@@ -130,33 +140,11 @@ def create_app(
     async def no_such_route(_: Request, error: HTTPException) -> Response:
         return error_response(error)
 
-    describe_requests(app, needs_key=bool(access.keys))
+    _describe_requests(app.openapi(), needs_key=bool(access.keys))  # FastAPI keeps the edited document
     return app
 
 
-def _endpoint(
-    route: ModelRoute, engine: Served, bodies: BodyReader, recorder: Recorder | None
-) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-    async def answer(http: Request) -> Response:
-        async with (
-            recorder.recording(engine.name, http) if recorder else nullcontext() as call,
-            bodies.read(http, route.request) as request,
-        ):
-            if call:
-                call.read(request)
-            reply = await _while_connected(
-                http, route.answer(engine, request, scope=cache_scope(http.headers))
-            )
-            if call:
-                call.reply = reply
-            # A reply grows with its request, and a large one would hold up the event loop.
-            body = await off_loop(reply.model_dump_json) if bodies.is_large(http) else reply.model_dump_json()
-        return Response(body, media_type="application/json")
-
-    return answer
-
-
-async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
+async def _while_connected(http: Request, work: Awaitable[Any]) -> Any:
     """Await `work`, and cancel it if the client leaves first."""
     working = asyncio.ensure_future(work)
     # The body has been read, so the only message still to come is the disconnect.
@@ -169,3 +157,24 @@ async def _while_connected(http: Request, work: Coroutine[Any, Any, T]) -> T:
     finally:
         working.cancel()
         leaving.cancel()
+
+
+def _describe_requests(document: dict[str, Any], *, needs_key: bool) -> None:
+    """Add request bodies and API keys to the OpenAPI document, since FastAPI handles neither here."""
+    references, definitions = models_json_schema(
+        [(route.request, "validation") for route in MODEL_ROUTES.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    document["components"]["schemas"] |= definitions["$defs"]
+    for path, route in MODEL_ROUTES.items():
+        body = {"schema": references[route.request, "validation"], "example": route.example}
+        document["paths"][path]["post"]["requestBody"] = {
+            "required": True,
+            "description": "Plain, or with Content-Encoding: zstd or gzip.",
+            "content": {"application/json": body},
+        }
+    if needs_key:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+        for path in ("/health", "/health/live"):
+            document["paths"][path]["get"]["security"] = []

@@ -28,15 +28,12 @@ else:
 SMALL_BYTES = 16 * 1024  # parsed on the event loop, and never turned away for want of room
 LARGEST_BODIES_HELD = 4
 BYTES_PER_VALUE = 128  # as Python objects
-UPLOAD_SECONDS = 120  # in all, since a slow upload keeps its room
+UPLOAD_SECONDS = 120  # for a whole body, which counts against the budget while it arrives
 _WINDOW_BYTES = 2**18  # other threads get a turn between windows
 
 T = TypeVar("T", bound=BaseModel)
 
-_DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {
-    "gzip": lambda stream: gzip.GzipFile(fileobj=stream),
-    "zstd": zstd.ZstdFile,
-}
+_DECODERS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {"gzip": gzip.open, "zstd": zstd.open}
 
 
 class BodyReader:

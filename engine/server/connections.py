@@ -12,6 +12,7 @@ from collections import OrderedDict
 from functools import partial
 from typing import Any
 
+import psutil
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -176,8 +177,6 @@ def connection_room() -> int:
     if sys.platform == "win32":
         return limits.MAX_CONNECTIONS
     import resource
-
-    import psutil
 
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if files == resource.RLIM_INFINITY:

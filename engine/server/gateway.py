@@ -1,17 +1,21 @@
-"""The middleware that gives each request an id, checks access, times it and turns errors into replies."""
+"""Middleware that gives each request an id, checks access, keeps metrics and turns errors into replies."""
 
 import logging
 import time
 import traceback
 import uuid
+from collections.abc import Callable, Iterator
 
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine.schema.errors import Refusal, error_response
 from engine.server.access import Access
-from engine.server.metrics import Metrics
+from engine.server.routes import MODEL_ROUTES
 
 logger = logging.getLogger("engine")
 
@@ -19,6 +23,48 @@ logger = logging.getLogger("engine")
 _KEYLESS_PATHS = ("/health", "/health/live", "/", "/docs", "/openapi.json")
 _KEYLESS_FOLDERS = ("/playground/", "/docs/")
 _CLIENT_LEFT = 499  # as nginx counts it
+# In seconds, from a short request on a GPU to a long one on a CPU.
+_LATENCY_BUCKETS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+
+
+class Metrics(Collector):
+    """One app's Prometheus metrics. Each has its own registry, so that two apps can share a process."""
+
+    def __init__(self, stats: Callable[[], dict[str, int]]) -> None:
+        self._stats = stats
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self._seconds = Histogram(
+            "forkscore_request_seconds",
+            "From a request's headers to the end of its reply.",
+            ("route", "status"),
+            buckets=_LATENCY_BUCKETS,
+            registry=self.registry,
+        )
+
+    def observe(self, path: str, status: int, seconds: float) -> None:
+        """Count a finished request."""
+        # Any other path is the caller's text, and each would start a new series.
+        if path in MODEL_ROUTES:
+            self._seconds.labels(path, status).observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        """Read the engine's counters, on each scrape."""
+        stats = self._stats()
+        yield GaugeMetricFamily("forkscore_queued", "Places taken in the engine's queue.", stats["queued"])
+        yield GaugeMetricFamily("forkscore_cache_bytes", "Size of the prefix cache.", stats["cache_bytes"])
+        yield SummaryMetricFamily(
+            "forkscore_batch_size", "Requests in a forward pass.", stats["passes"], stats["jobs_in_passes"]
+        )
+        yield CounterMetricFamily(
+            "forkscore_computed_tokens", "Tokens run through the model.", stats["computed_tokens"]
+        )
+        yield CounterMetricFamily(
+            "forkscore_cached_tokens",
+            "Tokens taken from the cache or another request.",
+            stats["cached_tokens"],
+        )
 
 
 class Gateway:

@@ -3,7 +3,7 @@
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from threading import Thread
@@ -14,7 +14,7 @@ from engine.errors import EngineError
 logger = logging.getLogger("engine")
 
 # Each function reloads the thing that its key names. It returns a summary, or raises and changes nothing.
-Reloads = Mapping[str, Callable[[], str]]
+Reloads = dict[str, Callable[[], str]]
 
 
 class Hangups:

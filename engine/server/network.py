@@ -48,13 +48,9 @@ def bind(host: str, port: int, *, loopback_only: bool) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
-    """The URL at which a bound socket can be reached."""
-    return url_at(*listener.getsockname()[:2])
-
-
-def url_at(host: str, port: int) -> str:
-    """The URL of an address, in brackets if it is IPv6."""
+def url_of(address: tuple[Any, ...]) -> str:
+    """The URL of a socket address."""
+    host, port = address[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 

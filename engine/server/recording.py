@@ -12,8 +12,8 @@ from starlette.requests import Request
 from engine.receipts.recorded import Call
 from engine.receipts.records import Receipts
 from engine.schema.errors import Refusal
-from engine.server import limits
 from engine.server.access import Key
+from engine.server.limits import ANSWERED_RECEIPT_BYTES, MAX_CONTEXT_BYTES, UNANSWERED_RECEIPT_BYTES
 
 logger = logging.getLogger("engine")
 
@@ -35,7 +35,10 @@ class Recorder:
         """The receipt takes the request's id, and is stored before the reply is sent."""
         call = Call(decider)
         try:
-            call.context = _context(http)
+            context = http.headers.get(CONTEXT_HEADER)
+            if context and len(context) > MAX_CONTEXT_BYTES:
+                raise Refusal(431, f"{CONTEXT_HEADER} is over the limit of {MAX_CONTEXT_BYTES:,} bytes")
+            call.context = context
             yield call
         except Exception as error:
             call.error = error
@@ -63,7 +66,7 @@ class Recorder:
             self._set_failure(None)
 
     def _store(self, call: Call, request_id: str, key: Key | None) -> None:
-        limit = limits.ANSWERED_RECEIPT_BYTES if call.reply else limits.UNANSWERED_RECEIPT_BYTES
+        limit = ANSWERED_RECEIPT_BYTES if call.reply else UNANSWERED_RECEIPT_BYTES
         call.record(self._receipts, id=request_id, key=key.label if key else None, limit=limit)
 
     def _set_failure(self, error: OSError | None) -> None:
@@ -74,10 +77,3 @@ class Recorder:
         elif self._failing and not error:
             logger.warning("receipts can be stored in %s again", path)
         self._failing = error is not None
-
-
-def _context(http: Request) -> str | None:
-    context = http.headers.get(CONTEXT_HEADER)
-    if context and len(context) > limits.MAX_CONTEXT_BYTES:
-        raise Refusal(431, f"{CONTEXT_HEADER} is over the limit of {limits.MAX_CONTEXT_BYTES:,} bytes")
-    return context

@@ -20,13 +20,13 @@ import engine
 from engine import Choice, Engine, ModelError, Noul, Score
 from engine.cli import main
 from engine.cli.commands import app
-from engine.cli.inputs.request import request_from_flags
+from engine.cli.inputs.request import read_request
 from engine.cli.render.ask import print_bars
 from engine.files import load_prompter
 from engine.prompt import Prompt
 from engine.readout.calibration import Calibration, Entry
 from engine.schema import Response, parse_request, wording_hash
-from engine.server.access import KEYS_VARIABLE, read_keys
+from engine.server.access import KEYS_VARIABLE, KeySources
 from tests.conftest import SMOL
 from tests.support.scripted import RISKY, SETUP, TEAM, Scripted
 from tests.support.serving import (
@@ -252,11 +252,12 @@ def test_compare_puts_each_options_probabilities_on_one_line(forkscore, loads, t
 
 
 def test_flags_keep_separators_that_belong_to_the_text():
-    request = request_from_flags(
+    request = read_request(
+        None,
         "",
-        nouls=[r"pipe=Is a=b | c, or C:\dir?"],
-        choices=[r"when=Is ls | wc safe? | 9\:00: early\, at 9:00 , A, a"],
-        scores=[r"size=How big?|1\,000: small,a\|b"],
+        noul=[r"pipe=Is a=b | c, or C:\dir?"],
+        choice=[r"when=Is ls | wc safe? | 9\:00: early\, at 9:00 , A, a"],
+        score=[r"size=How big?|1\,000: small,a\|b"],
     )
     assert request.questions == {
         "pipe": Noul(instructions=r"Is a=b | c, or C:\dir?"),
@@ -391,7 +392,7 @@ def test_serve_names_a_port_that_is_taken(forkscore, no_model):
 def test_keys_come_from_the_environment_and_a_file(monkeypatch):
     monkeypatch.setenv(KEYS_VARIABLE, "a, b")
     Path("keys").write_text("c\n\n# retired\n d \n", encoding="utf-8-sig", newline="\r\n")
-    assert read_keys(Path("keys")) == ("a", "b", "c", "d")
+    assert KeySources(Path("keys")).read() == ("a", "b", "c", "d")
 
 
 def test_help_imports_nothing_heavy():

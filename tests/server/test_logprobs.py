@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.server.completions import _likeliest
+from engine.server.routes import _likeliest
 from tests.support.serving import PADDING, refusal, serving, tiny_engine, tiny_folder
 
 pytestmark = pytest.mark.hub

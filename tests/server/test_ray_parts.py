@@ -19,10 +19,10 @@ from engine.cli.commands import app
 from engine.cluster import Share, joined, kept_local
 from engine.errors import BusyError, EngineError, SettingError, UnavailableError
 from engine.server.access import KEYS_VARIABLE
-from engine.server.ray import affinity
-from engine.server.ray.affinity import Affinity, prefix_of
+from engine.server.ray import router as routing
 from engine.server.ray.app import Arguments, build
 from engine.server.ray.fleet import Fleet, ReplicaStatus
+from engine.server.ray.router import Affinity, prefix_of
 
 POLICY = "Be kind. " * 500
 IDLE = dict.fromkeys("abcd", 0)
@@ -49,7 +49,7 @@ def test_a_burst_of_one_state_spills_over():
     router, loads = Affinity(), dict(IDLE)
     for _ in range(400):
         loads[router.place(prefix_of("", POLICY), loads)] += 1
-    assert max(loads.values()) <= 2 * min(loads.values()) + affinity.SLACK_REQUESTS
+    assert max(loads.values()) <= 2 * min(loads.values()) + routing.SLACK_REQUESTS
 
 
 def test_a_conversation_settles_elsewhere_when_its_replica_is_gone():
@@ -61,7 +61,7 @@ def test_a_conversation_settles_elsewhere_when_its_replica_is_gone():
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_PREFIXES", 3), ("MAX_KEPT_BYTES", 3 * 21)])
 def test_the_oldest_conversation_is_forgotten(monkeypatch, limit, value):
-    monkeypatch.setattr(affinity, limit, value)
+    monkeypatch.setattr(routing, limit, value)
     router, prefixes = Affinity(), [prefix_of("", letter * 20) for letter in "wxyz"]
     for prefix in prefixes:
         router.place(prefix, {"a": 0})
@@ -77,7 +77,7 @@ def ask(*outcomes):
         return outcome
 
     fleet = Fleet(SimpleNamespace(answer=SimpleNamespace(remote=remote)))
-    return asyncio.run(fleet.routes()["/v1/systemone"].answer(fleet, "request", scope=""))
+    return asyncio.run(fleet.ask("/v1/systemone", "request", ""))
 
 
 def test_a_request_is_retried_only_when_its_replica_dies():

@@ -75,7 +75,8 @@ def serving(engine, access=None, limits=None, receipts=None):
         listener.listen()
         server = http_server(create_app(engine, access, limits, receipts))
         thread = threading.Thread(target=server.run, args=([listener],))
-        with httpx2.Client(base_url=url_of(listener), timeout=PATIENCE, trust_env=False) as client:
+        base_url = url_of(listener.getsockname())
+        with httpx2.Client(base_url=base_url, timeout=PATIENCE, trust_env=False) as client:
             thread.start()
             try:
                 yield client

@@ -36,14 +36,13 @@ def on_cluster(
     address: str, replicas: int | None, load: dict[str, Any]
 ) -> Iterator[tuple["Share", dict[str, Any]]]:
     """Join the cluster. Yields each replica's share, and `Engine.load`'s arguments fitted to a replica."""
-    from engine.cluster import Share, joined, node_resources
+    from engine.cluster import Share, joined
 
     # Workers have other working directories, so local paths are made absolute.
     paths = {name: load[name] for name in ("model", "adapter", "calibration", "template") if name in load}
     load = load | {name: str(Path(path).absolute()) for name, path in paths.items() if Path(path).exists()}
     load = pinned(load)
-    with joined(address):
-        nodes = node_resources()
+    with joined(address) as nodes:
         share = Share.of(nodes, load.get("device", "auto"), replicas)
         unit = "GPU" if share.gpus else "CPU"
         if (count := int(sum(node.get(unit, 0) for node in nodes))) < share.replicas:

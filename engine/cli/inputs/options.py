@@ -1,10 +1,9 @@
 """What commands share: the options that select and load a model."""
 
-import inspect
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -41,22 +40,28 @@ def spec_of(model: str | None, url: str | None) -> str | None:
     return model if url is None else url
 
 
+def flag(name: str, metavar: str | None = None) -> Any:
+    """The flag for an option of `Engine.load`, with that option's help and lower bound."""
+    about = ABOUT[name]
+    return Option(f"--{name.replace('_', '-')}", metavar=metavar, min=about.least, help=about.help)
+
+
 @dataclass(frozen=True)
 class Loading:
-    """The load options that are flags of every command, each annotated with its metavar."""
+    """The load options that are flags of every command."""
 
-    revision: Annotated[str | None, "REV"] = DEFAULTS["revision"]
-    device: Annotated[str, "DEVICE"] = DEFAULTS["device"]
-    dtype: Annotated[str, "DTYPE"] = DEFAULTS["dtype"]
-    quantize: Annotated[str | None, "FORM"] = DEFAULTS["quantize"]
-    adapter: Annotated[str | None, "LORA"] = DEFAULTS["adapter"]
-    calibration: Annotated[Path | None, "FILE"] = DEFAULTS["calibration"]
-    orders: Annotated[int | None, "N"] = DEFAULTS["orders"]
-    template: Annotated[Path | None, "PATH"] = DEFAULTS["template"]
-    generic: Annotated[bool, None] = DEFAULTS["generic"]
-    device_map: Annotated[str | None, "MAP"] = DEFAULTS["device_map"]
-    trust_remote_code: Annotated[bool, None] = DEFAULTS["trust_remote_code"]
-    token_budget: Annotated[int | None, "N"] = DEFAULTS["token_budget"]
+    revision: Annotated[str | None, flag("revision", "REV")] = DEFAULTS["revision"]
+    device: Annotated[str, flag("device", "DEVICE")] = DEFAULTS["device"]
+    dtype: Annotated[str, flag("dtype", "DTYPE")] = DEFAULTS["dtype"]
+    quantize: Annotated[str | None, flag("quantize", "FORM")] = DEFAULTS["quantize"]
+    adapter: Annotated[str | None, flag("adapter", "LORA")] = DEFAULTS["adapter"]
+    calibration: Annotated[Path | None, flag("calibration", "FILE")] = DEFAULTS["calibration"]
+    orders: Annotated[int | None, flag("orders", "N")] = DEFAULTS["orders"]
+    template: Annotated[Path | None, flag("template", "PATH")] = DEFAULTS["template"]
+    generic: Annotated[bool, flag("generic")] = DEFAULTS["generic"]
+    device_map: Annotated[str | None, flag("device_map", "MAP")] = DEFAULTS["device_map"]
+    trust_remote_code: Annotated[bool, flag("trust_remote_code")] = DEFAULTS["trust_remote_code"]
+    token_budget: Annotated[int | None, flag("token_budget", "N")] = DEFAULTS["token_budget"]
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults."""
@@ -67,14 +72,3 @@ class Loading:
         from engine.deciders.decider import open_decider
 
         return closing(open_decider(spec, **self.given(), **tuning))
-
-
-def _as_flag(field: inspect.Parameter) -> inspect.Parameter:
-    (kind, metavar), about = get_args(field.annotation), ABOUT[field.name]
-    flag = Option(f"--{field.name.replace('_', '-')}", metavar=metavar, min=about.least, help=about.help)
-    return field.replace(annotation=Annotated[kind, flag])
-
-
-# `expand_groups` reads this signature, in which each field has its flag and help.
-_FLAGS = [_as_flag(field) for field in inspect.signature(Loading).parameters.values()]
-Loading.__signature__ = inspect.Signature(_FLAGS)  # type: ignore[attr-defined]

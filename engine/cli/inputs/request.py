@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +13,22 @@ from engine.schema import Request, parse_request
 from engine.schema.decode import decode_request, unique_keys
 
 
-def read_request(
-    file: Path | None, state: str | None, nouls: list[str], choices: list[str], scores: list[str]
-) -> Request:
-    """The request from the flags if there are any, or else from the file or standard input."""
-    has_questions = bool(nouls or choices or scores)
-    if state is not None or has_questions:
+def read_request(file: Path | None, state: str | None, **flags: list[str] | None) -> Request:
+    """The request from --state and the question flags, by type, or else from the file or standard input."""
+    asked = [(kind, flag) for kind, given in flags.items() for flag in given or ()]
+    if state is not None or asked:
         if file is not None:
             raise RequestError("give either a request file or --state with questions, not both")
-        if state is None or not has_questions:
+        if state is None or not asked:
             raise RequestError("--state and at least one --noul, --choice or --score go together")
-        return request_from_flags(state, nouls, choices, scores)
+        questions = unique_keys([_question(kind, flag) for kind, flag in asked])
+        return parse_request({"state": state, "questions": questions})
     if file is not None and str(file) != "-":
         return decode_request(read_whole(file))
     if file is None and sys.stdin.isatty():
         raise RequestError("nothing to ask: give a request file, pipe one in, or use --state; see --help")
     refuse_binary("standard input", data := sys.stdin.buffer.read())
     return decode_request(data)
-
-
-def request_from_flags(
-    state: str, nouls: Sequence[str], choices: Sequence[str], scores: Sequence[str]
-) -> Request:
-    """The request that --state, --noul, --choice and --score spell out."""
-    flags = {"noul": nouls, "choice": choices, "score": scores}
-    questions = [_question(kind, flag) for kind, given in flags.items() for flag in given]
-    return parse_request({"state": state, "questions": unique_keys(questions)})
 
 
 def _question(kind: str, flag: str) -> tuple[str, dict[str, Any]]:

@@ -20,19 +20,18 @@ from engine.cluster import Share
 from engine.errors import EngineError, SettingError
 from engine.receipts import log as journal
 from engine.receipts.records import Receipts
-from engine.server.access import KEYS_VARIABLE, Access, read_keys
+from engine.server.access import KEYS_VARIABLE, Access, KeySources
 from engine.server.app import create_app
 from engine.server.limits import DEEPEST, SHUTDOWN_SECONDS, Limits
 from engine.server.ray.fleet import REPORT_SECONDS, Fleet, Model, stay_on_loopback
 
 _FRONT, _MODELS = "forkscore", "forkscore-models"
 
-# So high that Ray queues nothing: an engine batches what it is given, and its own queue refuses the excess.
-_ONGOING = 100_000
 _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 _ROUTER: dict[str, Any] = {"request_router_class": "engine.server.ray.router.ConversationRouter"}
 _COMMON: dict[str, Any] = {
-    "max_ongoing_requests": _ONGOING,
+    # So high that Ray queues nothing: an engine batches what it is given, and its queue refuses the excess.
+    "max_ongoing_requests": 100_000,
     "max_constructor_retry_count": 1,
     "graceful_shutdown_timeout_s": SHUTDOWN_SECONDS,
     "logging_config": _LOGGING,
@@ -48,14 +47,14 @@ class Front:
     ) -> None:
         stay_on_loopback()
         if receipts:
-            journal.create(receipts.path)  # it was checked on another machine
+            journal.create(receipts.path)  # the command checked this path on its own machine only
         fleet = Fleet(replicas)
         await fleet.refresh()
         while fleet.unavailable:
             await asyncio.sleep(REPORT_SECONDS / 10)
             await fleet.refresh()
         self._watch = asyncio.create_task(fleet.watch())
-        self._app = create_app(fleet, access, limits, receipts, fleet.routes())
+        self._app = create_app(fleet, access, limits, receipts, Fleet.ask)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
@@ -84,7 +83,7 @@ def front(
 
 @contextmanager
 def running(
-    replicas: serve.Application, before: Callable[[DeploymentHandle], serve.Application], host: str, port: int
+    replicas: serve.Application, front: Callable[[DeploymentHandle], serve.Application], host: str, port: int
 ) -> Iterator[None]:
     """Serve from the head node of the cluster that this process has joined.
 
@@ -96,7 +95,7 @@ def running(
     try:
         try:
             serve.start("HeadOnly", {"host": host, "port": port}, logging_config=_LOGGING)
-            serve.run(before(serve.run(replicas, name=_MODELS, route_prefix=None)), name=_FRONT)
+            serve.run(front(serve.run(replicas, name=_MODELS, route_prefix=None)), name=_FRONT)
         except (RuntimeError, RayError, RayServeException) as error:
             raise EngineError(f"Ray could not start the server: {_cause(error)}") from None
         yield
@@ -137,8 +136,8 @@ class Arguments(BaseModel):
 
 def build(args: Arguments) -> serve.Application:
     """The application builder that a Serve config names."""
-    access = Access(read_keys(args.api_keys_file), args.allow_host)
-    if bool(access.keys) == args.no_auth:  # the proxy's address is out of sight, and is public by default
+    access = Access(KeySources(args.api_keys_file).read(), args.allow_host)
+    if bool(access.keys) == args.no_auth:  # Serve's config sets the address, which may be public
         raise SettingError(f"give either keys, in api_keys_file or {KEYS_VARIABLE}, or no_auth: true")
     limits = Limits(args.max_body_mib, args.max_depth, args.max_questions, args.max_request_tokens)
     load = args.load | {"model": args.model, "device": args.device, "max_request_tokens": limits.tokens}

@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any
 
@@ -17,7 +16,7 @@ from ray.util import get_node_ip_address
 from engine.core import Engine
 from engine.errors import EngineError, UnavailableError
 from engine.schema import Setup
-from engine.server.routes import MODEL_ROUTES, ModelRoute
+from engine.server.routes import answer_on
 
 ATTEMPTS = 3  # few, because the request itself may be what kills replicas
 REPORT_SECONDS = 2
@@ -62,7 +61,7 @@ class Model:
     async def answer(self, path: str, request: BaseModel, scope: str) -> BaseModel | EngineError:
         """Answer on a route. An error is returned, since Ray would log a raised one, quoting the request."""
         try:
-            return await MODEL_ROUTES[path].answer(self._engine, request, scope=scope)
+            return await answer_on(self._engine, path, request, scope)
         except EngineError as error:
             return error
 
@@ -90,13 +89,6 @@ class Fleet:
         self.unavailable: str | None = "no replica has started"
         self._replicas = replicas
         self._stats: dict[str, dict[str, int]] = {}  # dead replicas stay in it, so that no counter falls
-
-    def routes(self) -> dict[str, ModelRoute]:
-        """The model's routes, each answered by a replica."""
-        return {
-            path: replace(route, answer=partial(Fleet._ask, path=path))
-            for path, route in MODEL_ROUTES.items()
-        }
 
     def stats(self) -> dict[str, int]:
         """`Engine.stats`, summed over the replicas."""
@@ -126,7 +118,8 @@ class Fleet:
             await asyncio.sleep(REPORT_SECONDS)
             await self.refresh()
 
-    async def _ask(self, request: BaseModel, *, path: str, scope: str) -> BaseModel:
+    async def ask(self, path: str, request: BaseModel, scope: str) -> BaseModel:
+        """Have a replica answer, and try another if it dies."""
         for _ in range(ATTEMPTS):
             try:
                 reply = await self._replicas.answer.remote(path, request, scope)
