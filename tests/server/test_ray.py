@@ -36,27 +36,35 @@ from tests.support.serving import (
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 ROOT = Path(__file__).parents[2]
+NODE = LOCAL_NODE | {"object_store_memory": 80 * 2**20}
 POLICY = " ".join(f"Rule {n}: report any leak in room {n}." for n in range(30))
 
 
-@pytest.fixture
-def cluster(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'kernels'}", prepend=":")
-    monkeypatch.setenv("RAY_memory_monitor_refresh_ms", "0")  # other tests' memory is no reason to kill
-    monkeypatch.setenv("RAY_worker_niceness", "0")  # or tests that run alongside starve the workers
+@pytest.fixture(scope="module")
+def cluster():
+    """A head node that the tests share, since nodes are slow to start. Each adds the workers it lacks."""
     # Ray's sockets need a shorter path than pytest's.
-    with kept_local(), TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        monkeypatch.setenv("RAY_TMPDIR", folder)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        kept_local(),
+        TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+    ):
+        patch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'kernels'}", prepend=":")
+        patch.setenv("RAY_memory_monitor_refresh_ms", "0")  # other tests' memory is no reason to kill
+        patch.setenv("RAY_worker_niceness", "0")  # or tests that run alongside starve the workers
+        patch.setenv("RAY_TMPDIR", folder)
         cluster = Cluster(enable_token_auth=False)
-        node = LOCAL_NODE | {"object_store_memory": 80 * 2**20}
         quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
         try:
-            cluster.add_node(num_cpus=0, _system_config=quick, no_monitor=True, **node)
-            for _ in range(2):
-                cluster.add_node(num_cpus=1, **node)
+            cluster.add_node(num_cpus=0, _system_config=quick, no_monitor=True, **NODE)
             yield cluster
         finally:
             cluster.shutdown()
+
+
+def add_workers(cluster, total):
+    while len(cluster.worker_nodes) < total:
+        cluster.add_node(num_cpus=1, **NODE)
 
 
 @contextmanager
@@ -120,6 +128,7 @@ def free_port():
 
 
 def test_serve(cluster, tmp_path):
+    add_workers(cluster, 2)
     port = free_port()
     keys, receipts, url = write(tmp_path / "keys", ["k"]), tmp_path / "receipts", f"http://127.0.0.1:{port}"
     options = ["--api-keys-file", keys, "--receipts", receipts, "--max-body-mib", 1, "--max-questions", 2]
@@ -165,12 +174,14 @@ def test_serve(cluster, tmp_path):
 
 
 def test_a_model_that_does_not_load_says_why(cluster):
+    add_workers(cluster, 1)
     with started(cluster, "serve", "--port", free_port(), "--quantize", "fp8") as server:
         log = server.communicate(timeout=PATIENCE)[1]
     assert "Error: Ray could not start the server: fp8 needs a CUDA GPU" in log and server.returncode == 1
 
 
 def test_batch(cluster, tmp_path):
+    add_workers(cluster, 2)
     states = [{7: None, 500: TOO_LONG}.get(n, f"Tap {n} " + "drips " * (n % 40)) for n in range(900)]
     ids = ([n, "é"] if n % 2 else str(n) for n in count())
     rows = [{"id": next(ids), "state": state, "questions": QUESTIONS} for state in states]
