@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from bench.harness.suite import print_times, suite_parser
 from engine.deciders.null import NullDecider
@@ -31,7 +29,7 @@ class InstantDecider(NullDecider):
 
     name = "instant"
 
-    def system_one(self, state: Any, questions: Mapping[str, Any]) -> Response:
+    def answer(self, request: object) -> Response:
         return REPLY
 
 

@@ -10,7 +10,6 @@ import random
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -20,10 +19,11 @@ from bench.harness.processes import ROOT, CommandCost, command_cost
 from bench.harness.suite import print_table, suite_parser
 from bench.harness.workloads import words
 from engine.cli import main as forkscore
+from engine.deciders.decider import AnyRequest
 from engine.deciders.null import NullDecider
 from engine.readout import answer_from, softmax
 from engine.receipts.records import Receipts
-from engine.schema import Question, Response, Setup, Usage, option_keys, parse_request
+from engine.schema import Response, Setup, Usage, option_keys, parse_request
 
 MANY_OPTIONS = 50
 USUAL = json.loads((ROOT / "examples" / "questions.json").read_text())
@@ -46,12 +46,13 @@ COMMANDS = {
 }
 
 
-def drawn(state: str, questions: Mapping[str, Question]) -> Response:
+def drawn(request: AnyRequest) -> Response:
     """The stand-in decider: random answers, seeded by the state."""
-    rng = random.Random(state)
+    parsed = parse_request(request)
+    rng = random.Random(str(parsed.state))
     answers = {
         name: answer_from(question, softmax([rng.gauss(0, 3) for _ in option_keys(question)]))
-        for name, question in questions.items()
+        for name, question in parsed.questions.items()
     }
     return Response(model="drawn", usage=Usage(input_tokens=0), answers=answers, x_setup=SETUP)
 
@@ -78,8 +79,7 @@ def write_files(folder: Path, shape: str, rows: int) -> None:
         csv.writer(outcomes).writerow(["id", "question", "label"])
         for row in range(rows):
             state, questions = f"{words(rng, 30)} #{row}", questions_of(shape, row)
-            parsed = parse_request({"state": state, "questions": questions}).questions
-            reply, gold = drawn(state, parsed).model_dump(mode="json"), {}
+            reply, gold = drawn({"state": state, "questions": questions}).model_dump(mode="json"), {}
             for name, answer in reply["answers"].items():
                 shares = answer.get("probabilities") or {"yes": answer["noul"], "no": 1 - answer["noul"]}
                 [gold[name]] = rng.choices(list(shares), [share**0.7 for share in shares.values()])
@@ -115,7 +115,7 @@ def main() -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["forkscore"]:
         del sys.argv[1]
-        with patch.object(NullDecider, "system_one", staticmethod(drawn)):
+        with patch.object(NullDecider, "answer", staticmethod(drawn)):
             forkscore()
     else:
         main()

@@ -145,7 +145,7 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         work = Path(folder)
         sizes = shrunk("SmolLM2-135M", num_hidden_layers=2, head_dim=16, max_position_embeddings=CONTEXT)
-        model = saved_shape("SmolLM2-135M", work, **sizes)
+        model = saved_shape("SmolLM2-135M", work, **sizes).rename(work / "model")
         engine = Engine.load(model, device="cpu", dtype="float32", tune=False)
         kinds = ("noul:2", "choice:2", "score:2")
         fits = [Calibration(setup=engine.setup, temperatures=dict.fromkeys(kinds, t)) for t in (0.7, 1.5)]

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from bench.harness.suite import duration, print_table
 from engine.datafiles.output import write_output
 
-LONGEST_CELL = 60  # characters of a failure; the JSON file has all of it
+LONGEST_CELL = 80  # characters of a failure; the JSON file has all of it
 
 
 @dataclass(frozen=True)

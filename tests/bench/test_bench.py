@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from bench import host
+from bench import gate, host
 from bench.__main__ import main
 from bench.harness.compare import OURS, PER_QUESTION, Floor, contenders, engine_logits, load_pair, race
 from bench.harness.processes import command_cost
@@ -41,6 +41,13 @@ def test_the_host_suites_stand_in_fits_the_scheduler(monkeypatch):
         monkeypatch.setattr(Runner, "launch", host.launch)
         logits = engine_logits(engine, *Workload(70, (3, 9)).draw(random.Random(0), engine.vocab))
     assert torch.equal(logits, torch.zeros(2, 4))
+
+
+def test_the_gate_suites_stand_in_is_what_answers(monkeypatch, capsys):
+    monkeypatch.setattr(gate, "CALLS", 2)
+    monkeypatch.setattr("sys.argv", ["bench.gate"])
+    gate.main()  # it asserts that every call was blocked, which a uniform answer would not do
+    assert capsys.readouterr().out.count("| adecide ") == 4
 
 
 def test_only_the_cached_workload_repeats_its_state():
