@@ -4,11 +4,14 @@ import asyncio
 import gzip
 import socket
 
+import httpx2
 import pytest
+from fastapi import FastAPI
 from jevcompat import runner
 
 from engine import NumericalError, OutOfMemoryError, RequestError
 from engine.server.access import Access
+from engine.server.app import create_app
 from engine.server.body import zstd
 from engine.server.network import bind
 from tests.support.serving import (
@@ -219,3 +222,14 @@ def test_replies_are_not_held_back_by_nagles_algorithm():
         return option
 
     assert asyncio.run(nodelay(bind("127.0.0.1", 0, loopback_only=True)))
+
+
+def test_the_app_answers_when_mounted_in_another():
+    outer = FastAPI()
+    outer.mount("/judge", create_app(StandIn()))
+
+    async def post():
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(outer)) as client:
+            return await client.post(f"http://localhost/judge{ROUTE}", json=REQUEST)
+
+    assert asyncio.run(post()).json()["answers"].keys() == QUESTIONS.keys()
