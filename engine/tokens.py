@@ -22,7 +22,7 @@ class TokenTree:
         self.root = Node([])
         self.tokens = self.sequences = 0
         for tokens in sequences:
-            self._insert(tokens).prompts.append(self.sequences)
+            self.insert(tokens).prompts.append(self.sequences)
             self.sequences += 1
 
     def nodes(self) -> list[Node]:
@@ -32,7 +32,7 @@ class TokenTree:
             nodes += node.children.values()
         return nodes
 
-    def _insert(self, tokens: list[int]) -> Node:
+    def insert(self, tokens: list[int]) -> Node:
         """Add a sequence, and return the node at which it ends."""
         node, at = self.root, 0
         while at < len(tokens):

@@ -81,6 +81,13 @@ class ContentionWatch:
         if threads > 1 and native.has_openmp():
             self._thread.start()
 
+    def wake(self) -> None:
+        """Set `computing`, from the thread that is about to compute."""
+        if not self.computing.is_set():
+            # Its team starts first. Were the watcher awake, two teammates could start on one core.
+            native.start_helpers(self._threads)
+            self.computing.set()
+
     def close(self) -> None:
         self._closed.set()
         self.computing.set()

@@ -80,7 +80,7 @@ class PromptBuilder:
     def _count_exactly(self) -> None:
         """Discount what the suffixes share. This is slower than adding their lengths, and rarely needed."""
         for suffix in self._suffixes[self._in_tree :]:
-            self._tree._insert(suffix)
+            self._tree.insert(suffix)
         self._in_tree = len(self._suffixes)
         self._upper_bound = len(self.prefix) + self._tree.tokens
         if self._upper_bound > self._max_tokens:

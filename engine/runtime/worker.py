@@ -157,7 +157,7 @@ class Worker:
                     closed |= job is None
                 job = None  # an idle thread must not keep the last job alive
                 if on_cpu:
-                    watch.computing.set()
+                    watch.wake()
                 scheduler.step()
         except BaseException as error:  # the device's state is now unknown, so no later answer can be trusted
             log.exception("The device thread has stopped.")
