@@ -51,6 +51,7 @@ def conversation(rng: random.Random) -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     suite_parser("bench.host", __doc__).parse_args()
+    torch.set_num_threads(1)  # starting OpenMP's team belongs to the pass, which is left out
     config = shape_config("Qwen3.5-4B", **shrunk("Qwen3.5-4B", max_position_embeddings=32768))
     model = random_model(config, "cpu", torch.float32)
     for orders in (1, None):
