@@ -23,11 +23,10 @@ import numpy as np
 from engine.errors import BusyError, EngineError, RequestError, TooLongError
 from engine.options import DEFAULT_MODEL, LoadOptions, checked_options, lists_load_options
 from engine.prompt import PromptWriter
-from engine.prompt.calibrated import CalibratedPrompts
+from engine.prompt.prompter import CalibratedPrompts
 from engine.prompt.tokenizing.cancel import off_loop
-from engine.readout.answers import Correction
+from engine.readout.answers import Correction, read_reply
 from engine.readout.calibration import Calibration
-from engine.readout.reply import read_reply
 from engine.runtime.job import Job
 from engine.runtime.worker import Worker
 from engine.schema import Request, Response, Setup, Usage, parse_request

@@ -85,7 +85,7 @@ def _prompter(spec: Spec, loading: options.Loading) -> "PromptWriter":
     if spec.kind not in ("local", "logprobs"):
         raise SettingError(f"--show-prompt needs a hub id, a folder or a logprobs server, not {spec}")
     from engine.files import load_prompter
-    from engine.prompt.calibrated import CalibratedPrompts
+    from engine.prompt.prompter import CalibratedPrompts
     from engine.readout.calibration import Calibration
 
     given = loading.given() if spec.kind == "local" else honoured(spec, loading.given())

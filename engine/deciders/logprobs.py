@@ -11,10 +11,10 @@ from engine.deciders.remote import RemoteDecider
 from engine.deciders.spec import Spec
 from engine.errors import ModelError
 from engine.prompt import PromptWriter
-from engine.prompt.calibrated import CalibratedPrompts
+from engine.prompt.prompter import CalibratedPrompts
 from engine.prompt.tokenizing.cancel import off_loop
+from engine.readout.answers import read_reply
 from engine.readout.calibration import Calibration
-from engine.readout.reply import read_reply
 from engine.schema import Request, Response, Setup, Usage
 
 _TOP_LOGPROBS = 20  # the most that vLLM allows by default

@@ -52,6 +52,7 @@ class Cascade(RequestDecider):
         return _merged(reply, await _aask(self.second, unsure)) if unsure else reply
 
     def close(self) -> None:
+        """Close both deciders."""
         with closing(self.second):
             self.first.close()
 

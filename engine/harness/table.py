@@ -24,6 +24,7 @@ class Rule(NamedTuple):
     calibration: Calibration | None
 
     def met(self, probabilities: Mapping[str, float]) -> bool:
+        """Whether the summed probability of the rule's options reaches its threshold."""
         chance = math.fsum(probabilities[option] for option in self.options)
         # A calibration's bound is on the top answer, and its threshold may be below one half.
         return chance >= self.threshold and (not self.calibration or chance == max(probabilities.values()))

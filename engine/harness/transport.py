@@ -30,6 +30,7 @@ class DeciderTransport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
         return _response(200, reply.model_dump_json())
 
     async def handle_async_request(self, http: httpx2.Request) -> httpx2.Response:
+        """`handle_request` for an async client."""
         if _is(http, "GET", "/v1/models"):
             return self._models()
         try:

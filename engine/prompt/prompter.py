@@ -6,11 +6,12 @@ from dataclasses import asdict
 from itertools import chain, islice, tee
 from typing import TYPE_CHECKING, Self
 
-from engine.prompt.base import Prompt, PromptBuilder, PromptWriter, full_version
+from engine.prompt.base import Prompt, PromptBuilder, PromptWriter, full_version, version_name
 from engine.prompt.questions import QuestionWriter
 from engine.prompt.state import state_sections
 from engine.prompt.tokenizing.escaping import Escaper, control_tokens
-from engine.schema import Question, Request
+from engine.readout.calibration import Calibration
+from engine.schema import Question, Request, Setup
 from engine.schema.prompt_choices import DEFAULT_CHOICES, PromptChoices
 
 if TYPE_CHECKING:
@@ -68,3 +69,24 @@ class Prompter(PromptWriter):
         name = f"{writer.choices.version}/orders={self._orders or 'default'}"
         tokens = [self._tokenizer_hash, control_tokens(self._encoder.tokenizer), asdict(writer.template)]
         return full_version(name, [*tokens, writer.choices.model_dump(exclude_defaults=True)])
+
+
+class CalibratedPrompts:
+    """A calibration, and the prompter to use with it."""
+
+    def __init__(self, prompter: PromptWriter, calibration: Calibration) -> None:
+        self.prompter, self.calibration = prompter, calibration
+        self._fitted_version = prompter.version  # of the prompt that its fitted questions get
+        choices = calibration.prompt
+        if isinstance(prompter, Prompter) and choices and choices != DEFAULT_CHOICES:
+            self.prompter, self._fitted_version = prompter.with_choices(choices, calibration.applies_to)
+
+    def require(self, setup: Setup, sampled_revision: Callable[[], str]) -> None:
+        """Raise SettingError unless the calibration was fitted on this model, precision and prompt.
+
+        sampled_revision: the weights' fingerprint in the form that release 0.1.0 recorded.
+        """
+        revision, prompt, recorded = setup.revision, self._fitted_version, self.calibration.setup.prompt
+        if version_name(recorded) == recorded:  # from 0.1.0, which did not hash the tokenizer
+            revision, prompt = sampled_revision(), version_name(prompt)
+        self.calibration.require(Setup(revision=revision, precision=setup.precision, prompt=prompt))

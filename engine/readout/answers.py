@@ -5,14 +5,25 @@ than such a softmax.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.errors import NumericalError
 from engine.readout.calibration import Calibration
-from engine.schema import Answer, ChoiceAnswer, NoulAnswer, Question, Score, ScoreAnswer
+from engine.schema import (
+    Answer,
+    ChoiceAnswer,
+    NoulAnswer,
+    Question,
+    Response,
+    Score,
+    ScoreAnswer,
+    Setup,
+    Usage,
+)
 
 
 class Correction(NamedTuple):
@@ -107,3 +118,28 @@ def _score(question: Score, probabilities: list[float]) -> ScoreAnswer:
 
 def _clamp(value: float, most: float = 1.0) -> float:
     return min(max(value, 0.0), most)
+
+
+def read_reply(
+    questions: Mapping[str, Question],
+    rows: Iterable[np.ndarray],
+    suffix_counts: Sequence[int],
+    *,
+    corrections: Sequence[Correction] | None,
+    calibration: Calibration | None,
+    model: str,
+    setup: Setup,
+    usage: Usage,
+) -> Response:
+    """Build the response from each suffix's label logits. Question `i` has `suffix_counts[i]` of the rows."""
+    rest = iter(rows)
+    logits = [list(islice(rest, count)) for count in suffix_counts]
+    answers = read_answers(questions, logits, corrections, calibration)
+    return Response(
+        model=model,
+        usage=usage,
+        answers=answers,
+        x_calibrated=all(answer.x_calibrated for answer in answers.values()),
+        x_calibration=calibration.digest if calibration else None,
+        x_setup=setup,
+    )

@@ -65,12 +65,15 @@ class Recorded(RequestDecider):
             return call.reply
 
     def system_one(self, state: Any, questions: Mapping[str, Any], context: object = None) -> Response:
+        """Answer the questions, and store a receipt that holds `context`."""
         return self.answer({"state": state, "questions": questions}, context)
 
     async def asystem_one(self, state: Any, questions: Mapping[str, Any], context: object = None) -> Response:
+        """`system_one` for an event loop."""
         return await self.aanswer({"state": state, "questions": questions}, context)
 
     def close(self) -> None:
+        """Close the decider that it records."""
         self.decider.close()
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
@@ -15,9 +15,6 @@ from engine.errors import (
     UnavailableError,
 )
 from engine.schema import InvalidRequest
-
-if TYPE_CHECKING:
-    from starlette.responses import Response
 
 RETRY_AFTER_SECONDS = 1
 
@@ -65,17 +62,6 @@ class WireError(NamedTuple):
     status: int
     body: bytes  # a `Failure`, as JSON
     headers: Mapping[str, str] | None
-
-
-def error_response(error: Exception) -> "Response":
-    """`wire_error` as a Starlette response. It also covers Starlette's own exceptions."""
-    from starlette.exceptions import HTTPException
-    from starlette.responses import Response
-
-    if isinstance(error, HTTPException):
-        error = Refusal(error.status_code, error.detail, headers=error.headers)
-    status, body, headers = wire_error(error)
-    return Response(body, status, headers, media_type="application/json")
 
 
 def wire_error(error: Exception) -> WireError:

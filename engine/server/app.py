@@ -22,10 +22,10 @@ from engine.errors import UnavailableError
 from engine.prompt.tokenizing.cancel import off_loop
 from engine.receipts.records import Receipts
 from engine.schema import Setup
-from engine.schema.errors import Failure, error_response
+from engine.schema.errors import Failure
 from engine.server.access import Access, cache_scope
 from engine.server.body import BodyReader
-from engine.server.gateway import Gateway, Metrics
+from engine.server.gateway import Gateway, Metrics, error_response
 from engine.server.limits import Limits
 from engine.server.recording import Recorder
 from engine.server.routes import MODEL_ROUTES, answer_on

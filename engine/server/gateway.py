@@ -10,10 +10,12 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from engine.schema.errors import Refusal, error_response
+from engine.schema.errors import Refusal, wire_error
 from engine.server.access import Access
 from engine.server.routes import MODEL_ROUTES
 
@@ -110,6 +112,14 @@ class Gateway:
                 await response(scope, receive, send_stamped)
         finally:
             self.metrics.observe(path, status, time.perf_counter() - started)
+
+
+def error_response(error: Exception) -> Response:
+    """`wire_error` as a Starlette response. It also covers Starlette's own exceptions."""
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, error.detail, headers=error.headers)
+    status, body, headers = wire_error(error)
+    return Response(body, status, headers, media_type="application/json")
 
 
 def _log_failure(request_id: str, error: Exception) -> None:

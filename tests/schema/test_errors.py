@@ -5,7 +5,8 @@ import sys
 from starlette.exceptions import HTTPException
 
 from engine.errors import BusyError
-from engine.schema.errors import error_response, wire_error
+from engine.schema.errors import wire_error
+from engine.server.gateway import error_response
 
 
 def test_a_response_is_the_wire_error():

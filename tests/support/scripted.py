@@ -8,7 +8,7 @@ import numpy as np
 
 from engine import Choice, Noul, Score
 from engine.readout import answer_from
-from engine.readout.reply import read_reply
+from engine.readout.answers import read_reply
 from engine.schema import Response, Setup, Usage, parse_request, probabilities_of
 
 SETUP = Setup(revision="r1", precision="float32", prompt="p1")

@@ -50,6 +50,7 @@ class QuestionFit:
 
     @property
     def question(self) -> str:
+        """The question's id."""
         return self.before[0].question
 
     @cached_property
@@ -58,6 +59,7 @@ class QuestionFit:
 
     @property
     def states(self) -> int:
+        """How many distinct states have a label."""
         return _states(self.before)
 
     @cached_property
