@@ -9,7 +9,7 @@ import platform
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from threading import get_native_id
+from threading import Lock, get_native_id
 
 from engine.hardware import may_tune_process
 
@@ -45,7 +45,16 @@ def release_helpers() -> None:
     them sleep between operators.
     """
     if (pause := _function("omp_pause_resource_all")) and not _survived_fork(get_native_id()):
-        pause(_SOFT_PAUSE)
+        with _no_fork():
+            pause(_SOFT_PAUSE)
+
+
+@cache
+def _no_fork() -> Lock:
+    """A lock that `os.fork` waits for, since a thread that is ending holds MKL's allocator locked."""
+    lock = Lock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 def _survived_fork(thread: int) -> bool:

@@ -57,6 +57,29 @@ def test_a_forked_child_is_told_why_and_can_load_its_own(folder):
 
 
 @pytest.mark.slow
+def test_a_fork_waits_for_openmp_threads_that_are_ending():
+    """They hold a lock of MKL's, on which the child's first matmul would hang."""
+    done = run(
+        """
+        import os, threading, time
+        from engine.hardware import native
+
+        began, ended = threading.Event(), threading.Event()
+        native._function = lambda name: lambda kind: (began.set(), time.sleep(0.3), ended.set())
+        threading.Thread(target=native.release_helpers).start()
+        began.wait()
+        if not os.fork():
+            had_ended = ended.is_set()
+            native._was_forked = lambda pid: False
+            native.release_helpers()  # the child does not inherit the lock either
+            os._exit(0 if had_ended else 1)
+        print(os.wait()[1])
+        """
+    )
+    assert done.stdout == "0\n"
+
+
+@pytest.mark.slow
 def test_ctrl_c_inside_torch_stops_the_load_with_status_130(folder):
     done = run(
         """
