@@ -84,7 +84,7 @@ class ContentionWatch:
     def wake(self) -> None:
         """Set `computing`, from the thread that is about to compute."""
         if not self.computing.is_set():
-            # Its team starts first. Were the watcher awake, two teammates could start on one core.
+            # Start the OpenMP team first. If the watcher held a core, two of the team could share another.
             native.start_helpers(self._threads)
             self.computing.set()
 
